@@ -1,0 +1,30 @@
+"""Fast box operators for object detection in PyTorch, with SSD300 and YOLOv1 on top."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fastdet import ops as ops
+    from fastdet.backends import available_backends as available_backends
+    from fastdet.backends import use_backend as use_backend
+
+__version__ = "0.1.0"
+
+# Names load on first use, so that `fastdet --help` needs no torch and `fastdet.ops` no OpenCV.
+_SUBMODULES = ("data", "ops")
+_EXPORTS = {
+    "available_backends": "fastdet.backends",
+    "use_backend": "fastdet.backends",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return import_module(f"fastdet.{name}")
+    if name in _EXPORTS:
+        return getattr(import_module(_EXPORTS[name]), name)
+    raise AttributeError(f"module 'fastdet' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_SUBMODULES, *_EXPORTS})
