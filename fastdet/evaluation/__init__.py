@@ -1,0 +1,6 @@
+"""COCO and Pascal VOC figures, for a saved model or for any detector's outputs."""
+
+from fastdet.evaluation.scores import ClassScores, Scores, score_detections
+from fastdet.evaluation.voc import Curve
+
+__all__ = ["ClassScores", "Curve", "Scores", "score_detections"]

@@ -1,0 +1,120 @@
+"""Scoring any detector's outputs under the COCO and Pascal VOC protocols."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fastdet.errors import FastdetError
+from fastdet.evaluation.coco import coco_figures
+from fastdet.evaluation.inputs import as_found, as_truths
+from fastdet.evaluation.voc import Curve, voc_curves
+
+if TYPE_CHECKING:
+    from fastdet.data import Split
+
+
+@dataclass(frozen=True)
+class ClassScores:
+    """One class's figures, in 0..1. `objects` leaves out difficult ones and crowds."""
+
+    objects: int
+    ap: float
+    ap50: float
+    voc_ap: float
+    voc_ap_11point: float
+    curve: Curve = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Figures in 0..1, averaged over the classes that have objects, which are the keys of `per_class`.
+
+    `coco` holds the 12 COCO figures; one is None when there is no object of its size.
+    """
+
+    images: int
+    coco: dict[str, float | None]
+    per_class: dict[str, ClassScores]
+
+    @property
+    def ap(self) -> float:
+        """COCO AP over IoU 0.5 to 0.95."""
+        return self.coco["ap"] or 0.0
+
+    @property
+    def ap50(self) -> float:
+        """COCO AP at IoU 0.5."""
+        return self.coco["ap50"] or 0.0
+
+    @property
+    def voc_map(self) -> float:
+        """Pascal VOC mAP at IoU 0.5, all-point (VOC 2010 and later)."""
+        return _mean(row.voc_ap for row in self.per_class.values()) or 0.0
+
+    @property
+    def voc_map_11point(self) -> float:
+        """Pascal VOC mAP at IoU 0.5, 11-point (VOC 2007)."""
+        return _mean(row.voc_ap_11point for row in self.per_class.values()) or 0.0
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything but the curves, ready for JSON."""
+        per_class = {
+            name: {key: value for key, value in vars(row).items() if key != "curve"}
+            for name, row in self.per_class.items()
+        }
+        voc = {"voc_map": self.voc_map, "voc_map_11point": self.voc_map_11point}
+        return {"images": self.images, **self.coco, **voc, "per_class": per_class}
+
+
+def score_detections(
+    detections: Sequence[Mapping[str, Any]],
+    truths: "Split | Sequence[Mapping[str, Any]]",
+    classes: Sequence[str] | None = None,
+) -> Scores:
+    """Scores one dict of `boxes` (pixel corners), `scores` and `labels` per image. Values are tensors, arrays or lists.
+
+    `truths` is a split of a data set, or one dict per image of `boxes` and `labels`, and optionally `difficult`,
+    `iscrowd` and `area`. Labels index `classes`, which a split brings with it.
+
+    >>> found = [{"boxes": [[0, 0, 10, 10]], "scores": [0.9], "labels": [0]}]
+    >>> score_detections(found, [{"boxes": [[0, 0, 10, 10]], "labels": [0]}], ["cat"]).voc_map
+    1.0
+    """
+    names = list(getattr(truths, "classes", ()) if classes is None else classes)
+    if not names or len(set(names)) != len(names):
+        raise FastdetError(f"classes must give each label a name of its own; got {names}")
+    if len(detections) != len(truths) or not len(truths):
+        raise FastdetError(
+            f"got detections for {len(detections)} images and truths for {len(truths)}; "
+            "both need one entry per image, and at least one"
+        )
+    found = [as_found(image, len(names), f"detections[{index}]") for index, image in enumerate(detections)]
+    wanted = [as_truths(_fields(image), len(names), f"truths[{index}]") for index, image in enumerate(truths)]
+
+    objects = np.bincount(np.concatenate([image.labels[~image.ignore] for image in wanted]), minlength=len(names))
+    coco = coco_figures(found, wanted, len(names))
+    per_class = {
+        names[label]: ClassScores(
+            objects=int(objects[label]),
+            ap=float(coco["ap"][label]),
+            ap50=float(coco["ap50"][label]),
+            voc_ap=curve.all_point_ap(),
+            voc_ap_11point=curve.eleven_point_ap(),
+            curve=curve,
+        )
+        for label, curve in voc_curves(found, wanted, objects).items()
+    }
+    return Scores(len(truths), {name: _mean(values[~np.isnan(values)]) for name, values in coco.items()}, per_class)
+
+
+def _fields(image: Any) -> Mapping[str, Any]:
+    if isinstance(image, Mapping):
+        return image
+    return {key: getattr(image, key) for key in ("boxes", "labels", "ignore", "crowd", "area") if hasattr(image, key)}
+
+
+def _mean(values: Iterable[float]) -> float | None:
+    numbers = list(values)
+    return float(np.mean(numbers)) if numbers else None

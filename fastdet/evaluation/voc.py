@@ -1,0 +1,73 @@
+"""The Pascal VOC protocol: precision against recall at IoU 0.5, and the two ways to average it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from hotcoco.mask import bbox_iou
+from numpy.typing import NDArray
+
+from fastdet.evaluation.inputs import Found, Truths
+
+IOU_THRESHOLD = 0.5
+
+
+@dataclass(frozen=True)
+class Curve:
+    """One class's precision and recall as the score threshold falls through `scores`."""
+
+    scores: NDArray[np.float64]
+    precision: NDArray[np.float64]
+    recall: NDArray[np.float64]
+
+    def all_point_ap(self) -> float:
+        """The area under the curve, as in VOC 2010 and later."""
+        return float(np.diff(self.recall, prepend=0.0) @ self._best_precision_from_here())
+
+    def eleven_point_ap(self) -> float:
+        """The mean precision at recall 0, 0.1, ... 1, as in VOC 2007."""
+        # Dividing gives the very floats that recalls such as 3 / 10 are; steps of 0.1 overshoot them.
+        first_to_reach = np.searchsorted(self.recall, np.arange(11) / 10)
+        return float(np.append(self._best_precision_from_here(), 0.0)[first_to_reach].mean())
+
+    def _best_precision_from_here(self) -> NDArray[np.float64]:
+        return np.maximum.accumulate(self.precision[::-1])[::-1]
+
+
+def voc_curves(found: Sequence[Found], truths: Sequence[Truths], objects: NDArray[np.int64]) -> dict[int, Curve]:
+    """The curve of each label that has objects; `objects` counts them per label."""
+    hit, counted = np.hstack([_judge(*image) for image in zip(found, truths, strict=True)])
+    hit = hit[counted]
+    labels = np.concatenate([image.labels for image in found])[counted]
+    scores = np.concatenate([image.scores for image in found])[counted]
+
+    order = np.lexsort((-scores, labels))
+    rows_by_label = np.split(order, np.searchsorted(labels[order], np.arange(1, len(objects))))
+    curves = {}
+    for label, rows in enumerate(rows_by_label):
+        if objects[label]:
+            hits = np.cumsum(hit[rows])
+            curves[label] = Curve(scores[rows], hits / np.arange(1, len(rows) + 1), hits / objects[label])
+    return curves
+
+
+def _judge(found: Found, truths: Truths) -> NDArray[np.bool_]:
+    """`[2, N]`: whether each of an image's detections is a hit, and whether it counts at all."""
+    hit = np.zeros(len(found.boxes), dtype=bool)
+    if not len(found.boxes) or not len(truths.boxes):
+        return np.stack([hit, ~hit])
+
+    # Against a crowd, the overlap is the share of the detection that lies inside it.
+    overlap = bbox_iou(found.boxes, truths.boxes, truths.crowd)
+    overlap = overlap * (found.labels[:, None] == truths.labels)
+    in_crowd = (overlap[:, truths.crowd] >= IOU_THRESHOLD).any(axis=1)
+    overlap[:, truths.crowd] = 0
+
+    nearest = overlap.argmax(axis=1)
+    close = overlap.max(axis=1) >= IOU_THRESHOLD
+    on_difficult = close & truths.ignore[nearest]
+    claimants = np.flatnonzero(close & ~on_difficult)
+    claimants = claimants[np.argsort(-found.scores[claimants], kind="stable")]
+    _, first_claims = np.unique(nearest[claimants], return_index=True)
+    hit[claimants[first_claims]] = True
+    return np.stack([hit, hit | ~(on_difficult | in_crowd)])
