@@ -1,0 +1,25 @@
+"""Boxes as offsets from priors, and back."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from fastdet.backends.reference.iou import corners
+
+MAX_LOG_SCALE = math.log(1000 / 16)
+# The smallest normal float32: it keeps an empty box finite and changes no other.
+MIN_SIZE_RATIO = torch.finfo(torch.float32).tiny
+
+
+def encode_boxes(boxes: Tensor, priors: Tensor, centre_variance: float, size_variance: float) -> Tensor:
+    low, high = boxes[..., :2], boxes[..., 2:]
+    shifts = ((low + high) / 2 - priors[:, :2]) / (centre_variance * priors[:, 2:])
+    scales = ((high - low) / priors[:, 2:]).clamp(min=MIN_SIZE_RATIO).log() / size_variance
+    return torch.cat([shifts, scales], dim=-1)
+
+
+def decode_boxes(offsets: Tensor, priors: Tensor, centre_variance: float, size_variance: float) -> Tensor:
+    centres = priors[:, :2] + offsets[..., :2] * centre_variance * priors[:, 2:]
+    sizes = priors[:, 2:] * (offsets[..., 2:] * size_variance).clamp(max=MAX_LOG_SCALE).exp()
+    return corners(centres, sizes)
