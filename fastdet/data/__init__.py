@@ -1,0 +1,34 @@
+"""Reading labelled images in any common layout, and feeding them to a model."""
+
+from fastdet.data.augmentation import Augmentation, SSDAugmentation, YoloAugmentation
+from fastdet.data.class_names import read_class_names
+from fastdet.data.dataset import DetectionDataset, collate
+from fastdet.data.files import IMAGE_SUFFIXES
+from fastdet.data.images import read_image, resize_image
+from fastdet.data.layouts import read_dataset
+from fastdet.data.problems import DatasetError, Problem
+from fastdet.data.records import Record, Split
+from fastdet.data.report import DatasetReport, check_dataset
+from fastdet.data.splits import LabelledImages
+from fastdet.data.views import View
+
+__all__ = [
+    "IMAGE_SUFFIXES",
+    "Augmentation",
+    "DatasetError",
+    "DatasetReport",
+    "DetectionDataset",
+    "LabelledImages",
+    "Problem",
+    "Record",
+    "SSDAugmentation",
+    "Split",
+    "View",
+    "YoloAugmentation",
+    "check_dataset",
+    "collate",
+    "read_class_names",
+    "read_dataset",
+    "read_image",
+    "resize_image",
+]

@@ -1,0 +1,144 @@
+"""A whole data set, and which of its images train, validate and test."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastdet.data.problems import Problem
+from fastdet.data.records import Split
+from fastdet.errors import FastdetError
+
+HELD_OUT_SHARE = 0.1
+MAX_HELD_OUT_IMAGES = 5000
+
+_SPLIT_SPELLINGS = {
+    "train": "train",
+    "training": "train",
+    "trainval": "trainval",
+    "val": "val",
+    "valid": "val",
+    "validation": "val",
+    "test": "test",
+    "testing": "test",
+}
+_ORDER = ("train", "trainval", "val", "test")
+_NO_IMAGES = np.empty(0, dtype=np.int64)
+
+
+def standard_split(name: str) -> str | None:
+    """The usual split that a file or folder name mentions: `Valid`, `train2017` and `obj_test_data` each name one."""
+    words = re.findall(r"[a-z]+", re.sub(r"train[-_ ]val\b", "trainval", name.lower()))
+    found = {_SPLIT_SPELLINGS[word] for word in words if word in _SPLIT_SPELLINGS}
+    return found.pop() if len(found) == 1 else None
+
+
+def split_rank(name: str | None) -> int:
+    """Sorts the usual splits first, training ahead of the rest."""
+    return _ORDER.index(name) if name in _ORDER else len(_ORDER)
+
+
+class LabelledImages:
+    """What `read_dataset` found.
+
+    Attributes:
+        layout: "voc", "coco" or "yolo".
+        classes: The class names; labels are positions in it.
+        splits: The splits as found. `trainval` appears as `train` and `val`, so that no image counts twice.
+        problems: What was skipped or mended, with its file.
+    """
+
+    def __init__(
+        self,
+        path: str,
+        layout: str,
+        images: Split,
+        members: Mapping[str, NDArray[np.int64]],
+        category_ids: Mapping[str, tuple[int | str | None, ...]],
+        problems: Sequence[Problem],
+        train_split: str | None,
+        seed: int,
+    ) -> None:
+        self.path, self.layout, self.classes = path, layout, images.classes
+        self._images, self._category_ids, self._train_split, self._seed = images, category_ids, train_split, seed
+        self._members = {name: indices for name, indices in members.items() if len(indices)}
+        if "train" not in self._members and len(rest := np.setdiff1d(self._of("trainval"), self._of("val"))):
+            self._members["train"] = rest
+        shown = [name for name in self._members if name != "trainval" or not self._covered(name, "train", "val")]
+        self.splits = {name: self._subset(name, self._members[name]) for name in sorted(shown, key=split_rank)}
+        self.problems = (*problems, *self._overlaps())
+        if train_split is not None:
+            self._resolve(train_split)
+
+    def __repr__(self) -> str:
+        return f"LabelledImages({self.path!r}, layout={self.layout!r}, splits={self.splits})"
+
+    def split(self, name: str) -> Split:
+        """The named split. `train` and `val`, where the set has none, are those of `for_training`."""
+        standard = _SPLIT_SPELLINGS.get(name.lower())
+        if standard == "val" and ("val" not in self._members or self._same("train", "val")):
+            return self.for_training()[1]
+        if standard == "train" and "train" not in self._members:
+            return self.for_training()[0]
+        name = self._resolve(name)
+        return self.splits[name] if name in self.splits else self._subset(name, self._members[name])
+
+    def for_training(self) -> tuple[Split, Split, str | None]:
+        """Training and validation images that share none, and a note if the latter had to be held out."""
+        name, pool = self._training_pool()
+        val = self._of("val")
+        # Whoever names `trainval` wants the `val` images trained on too.
+        val_is_trained_on = self._same("train", "val") or (self._train_split and self._covered("val", name))
+        if len(val) and not val_is_trained_on:
+            train = np.setdiff1d(pool, val)
+            if not len(train):
+                raise FastdetError(f"{self.path}: has no images to train on outside `val` and `test`")
+            return self._subset(name, train), self._subset("val", val), None
+        if len(pool) < 2:
+            raise FastdetError(f"{self.path}: needs two images outside `test`, one to train and one to validate on")
+        count = min(max(round(len(pool) * HELD_OUT_SHARE), 1), MAX_HELD_OUT_IMAGES)
+        held_out = np.sort(np.random.default_rng(self._seed).permutation(pool)[:count])
+        reason = "the `val` images are training images" if len(val) else "the data set has no `val` split"
+        note = f"{reason}, so {count:,} of {len(pool):,} training images are held out to validate (seed {self._seed})"
+        return self._subset(name, np.setdiff1d(pool, held_out)), self._subset(name, held_out), note
+
+    def _training_pool(self) -> tuple[str, NDArray[np.int64]]:
+        if self._train_split is not None:
+            name = self._resolve(self._train_split)
+            return name, self._members[name]
+        if "train" in self._members:
+            return "train", self._of("train") if self._same("train", "test") else self._outside_test(self._of("train"))
+        name = next((name for name in self._members if name not in _ORDER), "train")
+        return name, self._outside_test(np.arange(len(self._images)))
+
+    def _outside_test(self, indices: NDArray[np.int64]) -> NDArray[np.int64]:
+        return np.setdiff1d(indices, self._of("test"))
+
+    def _overlaps(self) -> list[Problem]:
+        problems = []
+        for name in ("val", "test"):
+            if shared := len(np.intersect1d(self._of("train"), self._of(name))):
+                outcome = "its score says nothing of new images" if self._same("train", name) else "they do not train"
+                problems.append(Problem(self.path, f"{shared:,} images of `train` are also in `{name}`; {outcome}"))
+        return problems
+
+    def _resolve(self, name: str) -> str:
+        for candidate in (name, standard_split(name)):
+            if candidate in self._members:
+                return candidate
+        raise FastdetError(f"{self.path}: has no split named {name!r}; it has {', '.join(self._members)}")
+
+    def _of(self, name: str) -> NDArray[np.int64]:
+        return self._members.get(name, _NO_IMAGES)
+
+    def _covered(self, name: str, *others: str) -> bool:
+        return bool(np.isin(self._of(name), np.concatenate([self._of(other) for other in others])).all())
+
+    def _same(self, name: str, other: str) -> bool:
+        return name in self._members and np.array_equal(self._of(name), self._of(other))
+
+    def _subset(self, name: str, indices: NDArray[np.int64]) -> Split:
+        category_ids = self._category_ids.get(name, next(iter(self._category_ids.values()), None))
+        return replace(self._images.subset(indices), category_ids=category_ids)
