@@ -7,12 +7,22 @@ if TYPE_CHECKING:
     from fastdet import ops as ops
     from fastdet.backends import available_backends as available_backends
     from fastdet.backends import use_backend as use_backend
+    from fastdet.models import SSD300 as SSD300
+    from fastdet.models import MultiBoxLoss as MultiBoxLoss
+    from fastdet.models import YoloLoss as YoloLoss
+    from fastdet.models import YOLOv1 as YOLOv1
+    from fastdet.training import train as train
 
 __version__ = "0.1.0"
 
 # Names load on first use, so that `fastdet --help` needs no torch and `fastdet.ops` no OpenCV.
 _SUBMODULES = ("data", "ops")
 _EXPORTS = {
+    "MultiBoxLoss": "fastdet.models",
+    "SSD300": "fastdet.models",
+    "YOLOv1": "fastdet.models",
+    "YoloLoss": "fastdet.models",
+    "train": "fastdet.training",
     "available_backends": "fastdet.backends",
     "use_backend": "fastdet.backends",
 }

@@ -1,0 +1,77 @@
+"""SSD's priors (default boxes)."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from fastdet.errors import FastdetError
+
+IMAGE_SIZE = 300
+_SMALLEST_FITTED_SIZE = 10.0  # smaller priors would leave gaps between cells that are 8 pixels apart
+_SMALL_OBJECT_QUANTILE = 0.03  # not the minimum, which is often a slip of the mouse
+
+
+@dataclass(frozen=True)
+class PriorLayout:
+    """Where the priors lie, in pixels of the 300 x 300 input. The defaults are the paper's 8,732.
+
+    Attributes:
+        maps: cells per side, for each level.
+        steps: the distance between cell centres.
+        sizes: each level's small square, then one more: its large square is `sqrt(size * next size)`.
+        ratios: each level's aspect ratios; each gives a wide and a tall box with the small square's area.
+        clamp_centres: clamp `cx, cy` to 0..1 as well as `w, h`.
+    """
+
+    maps: Sequence[int] = (38, 19, 10, 5, 3, 1)
+    steps: Sequence[float] = (8, 16, 32, 64, 100, 300)
+    sizes: Sequence[float] = (30, 60, 111, 162, 213, 264, 315)
+    ratios: Sequence[Sequence[float]] = ((2,), (2, 3), (2, 3), (2, 3), (2,), (2,))
+    clamp_centres: bool = True
+
+    def __post_init__(self) -> None:
+        if not len(self.maps) == len(self.steps) == len(self.ratios) == len(self.sizes) - 1:
+            raise FastdetError(f"Priors need one step and one list of ratios per map, and one size more: got {self}")
+        numbers = [*self.maps, *self.steps, *self.sizes, *(ratio for level in self.ratios for ratio in level)]
+        if not all(0 < number < math.inf for number in numbers):
+            raise FastdetError(f"The priors' maps, steps, sizes and ratios must be positive: got {self}")
+
+    @property
+    def per_cell(self) -> list[int]:
+        return [2 + 2 * len(ratios) for ratios in self.ratios]
+
+    def generate(self) -> Tensor:
+        """`[P,4]` as `cx, cy, w, h` in 0..1, ordered by level, row, column and shape."""
+        levels = []
+        for level, (cells, step, ratios) in enumerate(zip(self.maps, self.steps, self.ratios, strict=True)):
+            size = self.sizes[level]
+            large = math.sqrt(size * self.sizes[level + 1])
+            shapes = [(size, size), (large, large)]
+            for root in map(math.sqrt, ratios):
+                shapes += [(size * root, size / root), (size / root, size * root)]
+            centres = (torch.arange(cells, dtype=torch.float64) + 0.5) * step
+            priors = torch.empty(cells, cells, len(shapes), 4, dtype=torch.float64)
+            priors[..., 0] = centres[None, :, None]
+            priors[..., 1] = centres[:, None, None]
+            priors[..., 2:] = torch.tensor(shapes, dtype=torch.float64)
+            levels.append(priors.view(-1, 4) / IMAGE_SIZE)
+        priors = torch.cat(levels).float()
+        priors[:, 0 if self.clamp_centres else 2 :].clamp_(0, 1)
+        return priors
+
+    def fitted_to(self, boxes: Tensor) -> Self:
+        """A layout whose finest level reaches down to the small ones among `boxes [N,4]` (corners in 0..1).
+
+        Coarser levels shrink less and less, and the largest size stays, so large objects remain covered.
+        """
+        if len(boxes) == 0:
+            return self
+        sides = (boxes[:, 2:] - boxes[:, :2]).prod(dim=1).sqrt() * IMAGE_SIZE
+        small = float(sides.kthvalue(1 + int(_SMALL_OBJECT_QUANTILE * len(sides))).values)
+        shrink = min(1.0, max(small, _SMALLEST_FITTED_SIZE) / self.sizes[0])
+        sizes = (size * shrink ** (1 - level / len(self.maps)) for level, size in enumerate(self.sizes))
+        return replace(self, sizes=tuple(round(size, 1) for size in sizes))

@@ -1,0 +1,133 @@
+"""SSD300 (Liu et al., 2016)."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fastdet import ops
+from fastdet.backends import reference
+from fastdet.errors import FastdetError
+from fastdet.models.detector import Detector, Normalization
+from fastdet.models.layers import he_initialize
+from fastdet.models.losses import MultiBoxLoss
+from fastdet.models.pretrained import Pretrained, build_timm, build_vgg16
+from fastdet.models.priors import IMAGE_SIZE, PriorLayout
+from fastdet.models.ssd_necks import PaperNeck, TopDownNeck
+
+_OFFSETS = 4
+_STARTING_OBJECT_PROBABILITY = 0.01
+_USABLE_IOU = 0.25  # a square with half the side of its prior
+_TRUTHS_AT_ONCE = 1024  # bounds the IoU matrix to about 35 MB
+
+
+class SSDOutputs(NamedTuple):
+    offsets: Tensor  # [B,P,4]
+    logits: Tensor  # [B,P,num_classes+1], the background first
+
+
+class SSD300(Detector):
+    """The Single Shot MultiBox Detector for 300 x 300 images.
+
+    Args:
+        num_classes: object classes, without the background.
+        backbone: "vgg16" for the paper's network, or any timm model's name.
+        pretrained: True downloads the backbone's ImageNet weights; a path reads them from that file.
+        classes: the class names.
+        priors: a `PriorLayout`, or those of its fields that should differ from the defaults. Maps and steps default to
+            the backbone's.
+        normalization: mean and standard deviation of the input, if not the backbone's.
+
+    Example:
+        >>> model = SSD300(20)
+        >>> outputs = model(torch.zeros(1, 3, 300, 300, dtype=torch.uint8))
+        >>> outputs.logits.shape
+        torch.Size([1, 8732, 21])
+    """
+
+    architecture = "ssd300"
+    _first_class_slot = _OFFSETS + 1
+
+    priors: Tensor
+
+    def __init__(
+        self,
+        num_classes: int,
+        backbone: str = "vgg16",
+        *,
+        pretrained: Pretrained = False,
+        classes: Sequence[str] | None = None,
+        priors: PriorLayout | Mapping[str, Any] | None = None,
+        normalization: Normalization | None = None,
+    ) -> None:
+        is_paper = backbone == "vgg16"
+        network, expected = build_vgg16(pretrained) if is_paper else build_timm(backbone, IMAGE_SIZE, pretrained)
+        super().__init__(num_classes, classes, IMAGE_SIZE, normalization or expected)
+        self.backbone_name = backbone
+        self.backbone = network
+        self.neck = PaperNeck(network.maps) if is_paper else TopDownNeck(network.maps)
+        channels, sides, strides = zip(*self.neck.maps, strict=True)
+        if not isinstance(priors, PriorLayout):
+            priors = replace(PriorLayout(maps=sides, steps=strides), **(priors or {}))
+        if tuple(priors.maps) != sides:
+            raise FastdetError(f"The priors are for maps {tuple(priors.maps)}, but {backbone} gives {sides}")
+        self.prior_layout = priors
+        self.register_buffer("priors", priors.generate(), persistent=False)
+        # One convolution per source gives each prior's offsets and logits together, so a source is read once.
+        self._slots = self._first_class_slot + num_classes
+        self.heads = nn.ModuleList()
+        for inputs, per_cell in zip(channels, priors.per_cell, strict=True):
+            head = nn.Conv2d(inputs, per_cell * self._slots, 3, padding=1)
+            he_initialize(head)
+            self.heads.append(head)
+        self.criterion = MultiBoxLoss()
+
+    def _predict(self, images: Tensor) -> SSDOutputs:
+        sources = self.neck(self.backbone(images))
+        levels = [head(source).permute(0, 2, 3, 1).flatten(1) for head, source in zip(self.heads, sources, strict=True)]
+        values = torch.cat(levels, dim=1).unflatten(1, (-1, self._slots))
+        offsets, logits = values.split([_OFFSETS, self._slots - _OFFSETS], dim=2)
+        return SSDOutputs(offsets.contiguous(), logits.contiguous())
+
+    def loss_terms(self, outputs: SSDOutputs, boxes: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
+        terms: tuple[Tensor, ...] = self.criterion(*outputs, self.priors, boxes, labels)
+        return terms
+
+    def loss_count(self, boxes: Tensor, labels: Tensor) -> Tensor:
+        return (ops.match_priors(self.priors, boxes, labels, self.criterion.iou_threshold) >= 0).sum()
+
+    def detect(self, outputs: SSDOutputs, **options: Any) -> ops.Detections:
+        return ops.ssd_detect(*outputs, self.priors, variances=self.criterion.variances, **options)
+
+    def candidates(self, outputs: SSDOutputs) -> tuple[Tensor, Tensor]:
+        offsets, logits = outputs
+        boxes = reference.decode_boxes(offsets.float(), self.priors, *self.criterion.variances)
+        return boxes, logits.float().softmax(dim=-1)[..., 1:]
+
+    def unrepresentable(self, boxes: Tensor, labels: Tensor) -> int:
+        """How many truths are too small or thin for every prior: their best IoU is under 0.25."""
+        centres, sizes = self.priors.split(2, dim=1)
+        corners = torch.cat([centres - sizes / 2, centres + sizes / 2], dim=1)
+        chunks = boxes[labels >= 0].split(_TRUTHS_AT_ONCE)
+        return sum(int((ops.box_iou(chunk, corners).amax(dim=1) < _USABLE_IOU).sum()) for chunk in chunks)
+
+    def fit_priors(self, boxes: Tensor) -> None:
+        """Shrink the priors to suit the small ones among `boxes [N,4]`. Do this before training."""
+        self.prior_layout = self.prior_layout.fitted_to(boxes)
+        self.priors = self.prior_layout.generate().to(self.priors)
+
+    @torch.no_grad()
+    def start_at_background(self) -> None:
+        odds = self.num_classes * (1 - _STARTING_OBJECT_PROBABILITY) / _STARTING_OBJECT_PROBABILITY
+        for name in self._output_layers():
+            self.get_parameter(f"{name}.weight").normal_(std=0.003)
+            self.get_parameter(f"{name}.bias").zero_().view(-1, self._slots)[:, _OFFSETS] = math.log(odds)
+
+    def config(self) -> dict[str, Any]:
+        return {"backbone": self.backbone_name, "priors": asdict(self.prior_layout)}
+
+    def _output_layers(self) -> dict[str, int]:
+        return {f"heads.{level}": per_cell for level, per_cell in enumerate(self.prior_layout.per_cell)}

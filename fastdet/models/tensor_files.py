@@ -1,0 +1,94 @@
+"""Reading and writing files of named tensors. Nothing is unpickled beyond `weights_only=True`."""
+
+import json
+import pickle
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from fastdet.errors import FastdetError
+from fastdet.files import atomic_write
+
+FORMAT_VERSION = 1
+_METADATA_KEY = "fastdet"
+
+
+class TensorFile(NamedTuple):
+    tensors: dict[str, Tensor]
+    description: dict[str, Any] | None  # None in files that other programs wrote
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], description: Mapping[str, Any]) -> None:
+    """Write a safetensors file atomically, with `description` and the format version as JSON in its header."""
+    metadata = {_METADATA_KEY: json.dumps({"format_version": FORMAT_VERSION, **description})}
+    packed = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    with atomic_write(path) as temporary:
+        temporary.touch()
+        usual_mode = temporary.stat().st_mode
+        try:
+            save_file(packed, temporary, metadata)
+        except SafetensorError as error:
+            raise OSError(str(error)) from error
+        temporary.chmod(usual_mode)  # safetensors makes files that only their owner can read
+
+
+def read_tensors(path: Path) -> TensorFile:
+    """Read a safetensors file or a PyTorch checkpoint, whatever its suffix."""
+    try:
+        with path.open("rb") as file:
+            is_safetensors = file.read(9)[8:] == b"{"  # a 64-bit length, then the JSON header
+        return _read_safetensors(path) if is_safetensors else TensorFile(_read_checkpoint(path), None)
+    except OSError as error:
+        raise FastdetError(f"Cannot read {path}: {error.strerror or error}") from error
+
+
+def download_weights_error(name: str, error: Exception) -> FastdetError:
+    return FastdetError(
+        f"Cannot get the pretrained weights of {name} from huggingface.co ({type(error).__name__}: "
+        f"{str(error).strip().partition(chr(10))[0]}). Connect to the network once, give a copy of the file with "
+        "--weights, or train from scratch with --no-pretrained."
+    )
+
+
+def _damaged(path: Path) -> FastdetError:
+    return FastdetError(f"{path} is truncated, damaged or not a weights file")
+
+
+def _read_safetensors(path: Path) -> TensorFile:
+    try:
+        with safe_open(path, "pt") as file:
+            text = (file.metadata() or {}).get(_METADATA_KEY)
+            description = None if text is None else json.loads(text)
+            if description is not None and description["format_version"] > FORMAT_VERSION:
+                raise FastdetError(
+                    f"{path} has format version {description['format_version']}, but this fastdet reads up to "
+                    f"{FORMAT_VERSION}. Upgrade fastdet."
+                )
+            names = file.keys()
+            return TensorFile({name: file.get_tensor(name) for name in names}, description)
+    except (SafetensorError, ValueError, KeyError, TypeError, RecursionError) as error:
+        raise _damaged(path) from error
+
+
+def _read_checkpoint(path: Path) -> dict[str, Tensor]:
+    try:
+        with path.open("rb") as file:  # given a path, torch would go by the suffix
+            content = torch.load(file, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise FastdetError(
+            f"{path} is not a weights file, or holds Python objects, which are never loaded because they can run "
+            "code. Save the model's state_dict() alone."
+        ) from error
+    except Exception as error:  # a cut file fails wherever the zip or pickle reader happens to be
+        raise _damaged(path) from error
+    for wrapper in ("model", "state_dict", "model_state_dict"):
+        if isinstance(content, dict) and isinstance(content.get(wrapper), dict):
+            content = content[wrapper]
+    if not isinstance(content, dict):
+        raise _damaged(path)
+    return {str(key).removeprefix("module."): value for key, value in content.items() if isinstance(value, Tensor)}

@@ -1,0 +1,166 @@
+"""YOLOv1 (Redmon et al., 2016)."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastdet import ops
+from fastdet.backends import reference
+from fastdet.errors import FastdetError
+from fastdet.models.backbone import Backbone, FeatureMap
+from fastdet.models.darknet import LEAKY_SLOPE, MAX_WEIGHTS, UNIT_NORMALIZATION, Darknet, is_body, leaky_conv
+from fastdet.models.detector import Detector, Normalization
+from fastdet.models.losses import YoloLoss
+from fastdet.models.pretrained import Pretrained, build_timm
+
+MAX_INPUT_SIZE = 4096
+_BOX_SLOTS = 5
+_CONV_HEAD_WIDTH = 256
+
+
+class YOLOv1(Detector):
+    """You Only Look Once. `forward` gives the grid `[B,S,S,C+5*boxes_per_cell]` that `fastdet.ops` describes.
+
+    Args:
+        num_classes: object classes.
+        backbone: "darknet" (the paper's 24 convolutions), "tiny", a YAML file or its list, or any timm model's name.
+        pretrained: True downloads a timm backbone's ImageNet weights; a path reads them from that file.
+        classes: the class names.
+        head: "fc" (the paper's; the default on "darknet" and on your own body) or "conv" (far smaller, and better on
+            small data; the default on "tiny" and on timm backbones).
+        grid_size: cells per side, S.
+        boxes_per_cell: B in the paper.
+        hidden: the width of the "fc" head.
+        dropout: the "fc" head's dropout probability.
+        input_size: the side of the input images.
+        normalization: mean and standard deviation of the input, if not the backbone's.
+
+    Example:
+        >>> YOLOv1(3, "tiny")(torch.zeros(2, 3, 448, 448, dtype=torch.uint8)).shape
+        torch.Size([2, 7, 7, 13])
+    """
+
+    architecture = "yolov1"
+    _first_class_slot = 0
+
+    def __init__(
+        self,
+        num_classes: int,
+        backbone: str | os.PathLike[str] | list[Any] = "darknet",
+        *,
+        pretrained: Pretrained = False,
+        classes: Sequence[str] | None = None,
+        head: str | None = None,
+        grid_size: int = 7,
+        boxes_per_cell: int = 2,
+        hidden: int = 4096,
+        dropout: float = 0.2,
+        input_size: int = 448,
+        normalization: Normalization | None = None,
+    ) -> None:
+        if head is None:
+            head = "fc" if is_body(backbone) and backbone != "tiny" else "conv"
+        if head not in ("fc", "conv"):
+            raise FastdetError(f"head must be 'fc' or 'conv', got {head!r}")
+        if min(boxes_per_cell, hidden) < 1 or not 0 <= dropout < 1:
+            raise FastdetError("boxes_per_cell and hidden must be at least 1, and dropout from 0 to below 1")
+        if not 1 <= grid_size <= input_size <= MAX_INPUT_SIZE:
+            raise FastdetError(f"Need 1 <= grid_size <= input_size <= {MAX_INPUT_SIZE}, got {grid_size}, {input_size}")
+        network, expected = _build_backbone(backbone, input_size, pretrained)
+        super().__init__(num_classes, classes, input_size, normalization or expected)
+        self.backbone = network
+        self.grid_size = grid_size
+        self.boxes_per_cell = boxes_per_cell
+        self._config = {
+            "backbone": network.body if isinstance(network, Darknet) else backbone,
+            "head": head,
+            "grid_size": grid_size,
+            "boxes_per_cell": boxes_per_cell,
+            "hidden": hidden,
+            "dropout": dropout,
+            "input_size": input_size,
+        }
+        self._slots = num_classes + _BOX_SLOTS * boxes_per_cell
+        self._is_dense = head == "fc"
+        last = network.maps[-1]
+        self.head = self._dense_head(last, hidden, dropout) if self._is_dense else self._convolutional_head(last)
+        self.criterion = YoloLoss(num_classes)
+
+    def _dense_head(self, features: FeatureMap, hidden: int, dropout: float) -> nn.Sequential:
+        inputs, outputs = features.channels * features.side**2, self.grid_size**2 * self._slots
+        _check_head_size(hidden * (inputs + outputs))
+        return nn.Sequential(
+            nn.Flatten(),
+            nn.Linear(inputs, hidden),
+            nn.Dropout(dropout),
+            nn.LeakyReLU(LEAKY_SLOPE),
+            nn.Linear(hidden, outputs),
+        )
+
+    def _convolutional_head(self, features: FeatureMap) -> nn.Sequential:
+        width = min(_CONV_HEAD_WIDTH, features.channels)
+        _check_head_size(width * self._slots)
+        stride = 2 if features.side >= 2 * self.grid_size - 1 else 1
+        layers = leaky_conv(features.channels, width, 3, stride)
+        if (features.side - 1) // stride + 1 != self.grid_size:
+            layers.append(nn.Upsample((self.grid_size, self.grid_size), mode="bilinear"))
+        return nn.Sequential(*layers, *leaky_conv(width, width, 3), nn.Conv2d(width, self._slots, 1))
+
+    def _predict(self, images: Tensor) -> Tensor:
+        values: Tensor = self.head(self.backbone(images)[-1])
+        if self._is_dense:
+            return values.unflatten(1, (self.grid_size, self.grid_size, self._slots))
+        return values.permute(0, 2, 3, 1).contiguous()
+
+    def _targets(self, boxes: Tensor, labels: Tensor) -> Tensor:
+        return ops.yolo_targets(boxes, labels, self.num_classes, self.grid_size, self.boxes_per_cell)
+
+    def loss_terms(self, outputs: Tensor, boxes: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
+        terms: tuple[Tensor, ...] = self.criterion(outputs, self._targets(boxes, labels))
+        return terms
+
+    def loss_count(self, boxes: Tensor, labels: Tensor) -> Tensor:
+        return labels.new_full((), len(labels))
+
+    def detect(self, outputs: Tensor, **options: Any) -> ops.Detections:
+        return ops.yolo_detect(outputs, self.num_classes, **options)
+
+    def candidates(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        return reference.yolo_candidates(outputs.float(), self.num_classes)
+
+    def unrepresentable(self, boxes: Tensor, labels: Tensor) -> int:
+        """How many truths lose their cell to an earlier one."""
+        return int((labels >= 0).sum() - self._targets(boxes, labels)[..., self.num_classes].count_nonzero())
+
+    @torch.no_grad()
+    def start_at_background(self) -> None:
+        for name in self._output_layers():
+            self.get_parameter(f"{name}.weight").normal_(std=0.003)
+            cells = self.get_parameter(f"{name}.bias").view(-1, self._slots)
+            cells[:, : self.num_classes] = 1 / self.num_classes
+            cells[:, self.num_classes :] = 0.5  # a centred box with a quarter of the image's side
+            cells[:, self.num_classes :: _BOX_SLOTS] = 0
+
+    def config(self) -> dict[str, Any]:
+        return dict(self._config)
+
+    def _output_layers(self) -> dict[str, int]:
+        return {f"head.{len(self.head) - 1}": self.grid_size**2 if self._is_dense else 1}
+
+
+def _build_backbone(
+    backbone: str | os.PathLike[str] | list[Any], input_size: int, pretrained: Pretrained
+) -> tuple[Backbone, Normalization]:
+    if not is_body(backbone):
+        return build_timm(str(backbone), input_size, pretrained)
+    if pretrained is not False:
+        raise FastdetError("A Darknet body has no pretrained weights; use a timm backbone, or a YOLOv1 model file")
+    return Darknet(backbone, input_size), UNIT_NORMALIZATION
+
+
+def _check_head_size(weights: int) -> None:
+    if weights > MAX_WEIGHTS:
+        raise FastdetError(f"The head would have {weights:,} weights, above the limit of {MAX_WEIGHTS:,}")
