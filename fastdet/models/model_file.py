@@ -27,12 +27,22 @@ def save_model(model: Detector, path: str | os.PathLike[str], notes: Mapping[str
 
 def load_model(path: str | os.PathLike[str]) -> Detector:
     """The detector in a run folder, a model file or another project's SSD300 checkpoint; on the CPU, in eval mode."""
-    path = Path(path)
-    if path.is_dir():
-        if not (path / MODEL_FILE_NAME).exists():
-            raise FastdetError(f"{path} holds no {MODEL_FILE_NAME}: it is not a run, or its first epoch never ended")
-        path /= MODEL_FILE_NAME
-    return restore(read_tensors(path), path).eval()
+    path = _model_path(Path(path))
+    return _restore(read_tensors(path), path).eval()
+
+
+def read_notes(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The notes saved with a model. Training leaves `epoch`, `ap`, `ap50`, `seed` and `train_split`."""
+    description = read_tensors(_model_path(Path(path)), header_only=True).description
+    return dict((description or {}).get("notes", {}))
+
+
+def _model_path(path: Path) -> Path:
+    if not path.is_dir():
+        return path
+    if not (path / MODEL_FILE_NAME).exists():
+        raise FastdetError(f"{path} holds no {MODEL_FILE_NAME}: it is not a run, or its first epoch never ended")
+    return path / MODEL_FILE_NAME
 
 
 def describe(model: Detector) -> dict[str, Any]:
@@ -45,8 +55,15 @@ def describe(model: Detector) -> dict[str, Any]:
     }
 
 
-def restore(file: TensorFile, path: Path) -> Detector:
-    """The model that was read from `path`."""
+def build(description: Mapping[str, Any]) -> Detector:
+    """An untrained model like the one that `describe` was given."""
+    preprocessing = description["preprocessing"]
+    normalization = Normalization(preprocessing["mean"], preprocessing["std"])
+    architecture = ARCHITECTURES[description["architecture"]]
+    return architecture.from_config(description["config"], description["classes"], normalization)
+
+
+def _restore(file: TensorFile, path: Path) -> Detector:
     tensors, description = file
     try:
         if description is None:
@@ -54,10 +71,7 @@ def restore(file: TensorFile, path: Path) -> Detector:
         elif "architecture" not in description:
             raise FastdetError(f"{path} is a state to resume from, not a model; use {path.with_name(MODEL_FILE_NAME)}")
         else:
-            preprocessing = description["preprocessing"]
-            normalization = Normalization(preprocessing["mean"], preprocessing["std"])
-            architecture = ARCHITECTURES[description["architecture"]]
-            model = architecture.from_config(description["config"], description["classes"], normalization)
+            model = build(description)
             model.load_state_dict(tensors)
     except (KeyError, TypeError, ValueError, RuntimeError) as error:
         detail = " ".join(str(error).split())[:300]

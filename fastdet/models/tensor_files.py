@@ -37,12 +37,14 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], description: Mappin
         temporary.chmod(usual_mode)  # safetensors makes files that only their owner can read
 
 
-def read_tensors(path: Path) -> TensorFile:
-    """Read a safetensors file or a PyTorch checkpoint, whatever its suffix."""
+def read_tensors(path: Path, *, header_only: bool = False) -> TensorFile:
+    """Read a safetensors file or a PyTorch checkpoint, whatever its suffix. `header_only` skips the tensors."""
     try:
         with path.open("rb") as file:
             is_safetensors = file.read(9)[8:] == b"{"  # a 64-bit length, then the JSON header
-        return _read_safetensors(path) if is_safetensors else TensorFile(_read_checkpoint(path), None)
+        if is_safetensors:
+            return _read_safetensors(path, header_only)
+        return TensorFile({} if header_only else _read_checkpoint(path), None)
     except OSError as error:
         raise FastdetError(f"Cannot read {path}: {error.strerror or error}") from error
 
@@ -59,7 +61,7 @@ def _damaged(path: Path) -> FastdetError:
     return FastdetError(f"{path} is truncated, damaged or not a weights file")
 
 
-def _read_safetensors(path: Path) -> TensorFile:
+def _read_safetensors(path: Path, header_only: bool) -> TensorFile:
     try:
         with safe_open(path, "pt") as file:
             text = (file.metadata() or {}).get(_METADATA_KEY)
@@ -69,7 +71,7 @@ def _read_safetensors(path: Path) -> TensorFile:
                     f"{path} has format version {description['format_version']}, but this fastdet reads up to "
                     f"{FORMAT_VERSION}. Upgrade fastdet."
                 )
-            names = file.keys()
+            names = [] if header_only else file.keys()
             return TensorFile({name: file.get_tensor(name) for name in names}, description)
     except (SafetensorError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise _damaged(path) from error

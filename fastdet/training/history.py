@@ -20,12 +20,12 @@ class Epoch:
 
 @dataclass(frozen=True)
 class TrainingResult:
-    """A finished run. `ap` and `ap50` are the saved model's on the validation images (COCO protocol), if any."""
+    """A finished run. `ap` and `ap50` are the saved model's on the validation images (COCO protocol)."""
 
     model_path: Path
     classes: list[str]
     best_epoch: int
-    ap: float | None
-    ap50: float | None
+    ap: float
+    ap50: float
     seconds: float
     history: list[Epoch]

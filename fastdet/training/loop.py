@@ -1,0 +1,269 @@
+"""The training loop: steps, validation and saving, for a number of epochs or of minutes."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import torch
+
+from fastdet.data import DetectionDataset, Split
+from fastdet.errors import FastdetError
+from fastdet.models import save_model
+from fastdet.models.model_file import describe
+from fastdet.models.tensor_files import write_tensors
+from fastdet.training.batches import Batch, BatchLoader, training_keys
+from fastdet.training.curves import plot_curves
+from fastdet.training.history import Epoch, TrainingResult
+from fastdet.training.learner import Learner
+from fastdet.training.pacing import Chore, deferred_interrupt, timed_progress
+from fastdet.training.position import Position
+from fastdet.training.processes import Team
+from fastdet.training.recipes import AUGMENTATIONS, rate_factor
+from fastdet.training.reporter import Reporter
+from fastdet.training.run_folder import RunFolder
+from fastdet.training.settings import Settings
+from fastdet.training.validation import Validation, Validator
+
+_GPU_STEPS_PER_READ = 100  # reading the loss waits for the GPU
+_SECONDS_PER_SAVE = 300  # within a long epoch
+_ALWAYS_VALIDATED_EPOCHS = 20
+_TRAINED_PER_VALIDATED_IMAGE = 16  # a forward pass costs about half a step, so validation takes some 3% of the time
+_VALIDATION_COST = 0.6  # of a training step on as many images, until it has been measured
+_MOST_TIME_PER_VALIDATION = 0.2  # of a timed run
+_EXIT_SECONDS = 1.0
+
+
+class DivergedError(FastdetError):
+    """The loss or the weights stopped being finite. Nothing was saved after that."""
+
+
+class Loop:
+    """Runs `learner` on from `position` to the end of the schedule. Every process of the team makes the same calls."""
+
+    def __init__(
+        self,
+        learner: Learner,
+        position: Position,
+        splits: tuple[Split, Split],
+        settings: Settings,
+        run: RunFolder,
+        team: Team,
+        reporter: Reporter,
+    ) -> None:
+        self._learner, self._at, (self._train, self._val) = learner, position, splits
+        self._settings, self._run, self._team, self._reporter = settings, run, team, reporter
+        self._batch_size = settings.batch_size or 1
+        self._steps_per_epoch = math.ceil(len(self._train) / self._batch_size)
+        self._best = run.best_scores()
+        self._validator: Validator | None = None
+        self._unread_losses: list[torch.Tensor] = []
+        self._step_seconds, self._steps_timed = 0.0, 0
+        self._saving = Chore(self._save_state, share=0.02)
+        self._logging = Chore(lambda: run.write_log(position.history), share=0.005)
+        self._plotting = Chore(lambda: plot_curves(position.history, run.curves), share=0.005, expected_seconds=1.5)
+
+    def run(self, started: float) -> TrainingResult:
+        """Train; `started` is the monotonic time at which this sitting began."""
+        at, settings = self._at, self._settings
+        if settings.epochs is not None:
+            at.progress = min(at.step / (settings.epochs * self._steps_per_epoch), 1.0)
+        if at.progress == 1 and not at.epoch_steps:
+            self._reporter.say("This run has finished. More --epochs or --minutes would extend it.")
+            return self._result()
+        self._origin = started - at.seconds
+        with deferred_interrupt() as self._interrupt, closing(self._reporter), closing(self._batches()) as batches:
+            self._tick()
+            while True:
+                is_interrupted = self._step(next(batches))
+                if at.progress == 1 or at.step % self._steps_per_epoch == 0:
+                    self._end_epoch()
+                if at.progress == 1 or is_interrupted:
+                    break
+                self._do_chores()
+            self._read_losses()
+            self._save_everything()
+        if at.progress < 1:
+            self._reporter.say(f"Stopped at step {at.step:,}. Go on from there with --resume.")
+            raise KeyboardInterrupt
+        return self._result()
+
+    def _batches(self) -> Any:
+        settings, team = self._settings, self._team
+        size, augmentation = self._learner.model.input_size, AUGMENTATIONS[settings.augmentation]
+        keys = training_keys(len(self._train), self._batch_size, settings.seed, self._at.step, team)
+        dataset = DetectionDataset(self._train, size, augmentation, settings.seed)
+        batches: Iterator[Batch] = iter(BatchLoader(dataset, keys, settings.workers or 0, team.device))
+        return batches
+
+    def _step(self, batch: Batch) -> bool:
+        """Take one step and advance the schedule. Returns whether the user has pressed Ctrl-C."""
+        at, settings = self._at, self._settings
+        self._seed_step()
+        at.learning_rate = (settings.learning_rate or 0.0) * rate_factor(settings, at.progress)
+        self._unread_losses.append(self._learner.step(batch, at.step, at.learning_rate))
+        at.step += 1
+        at.epoch_steps += 1
+        is_epoch_end = at.step % self._steps_per_epoch == 0
+        if is_epoch_end or self._team.device.type == "cpu" or len(self._unread_losses) == _GPU_STEPS_PER_READ:
+            self._read_losses()
+
+        spent = self._tick()
+        at.epoch_seconds += spent
+        self._steps_timed += 1
+        self._step_seconds += (spent - self._step_seconds) / max(self._steps_timed - 1, 1)  # the first one warms up
+        if settings.epochs is not None:
+            at.progress = at.step / (settings.epochs * self._steps_per_epoch)
+        else:
+            at.progress = timed_progress(at.progress, spent, self._seconds_left())
+        self._reporter.show_progress(at.progress, len(at.history) + 1)
+        return self._is_interrupted
+
+    def _seed_step(self) -> None:
+        """Tie dropout to the step's number, so that no generator's state has to be saved."""
+        seed = int(np.random.SeedSequence([self._settings.seed, self._at.step, self._team.rank]).generate_state(1)[0])
+        torch.default_generator.manual_seed(seed)
+        if self._team.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+
+    def _tick(self) -> float:
+        """Agree with the team on the time and on stopping. Returns the seconds since the last tick."""
+        before = self._at.seconds
+        closing_seconds = 1.5 * self._saving.seconds + self._plotting.seconds + _EXIT_SECONDS
+        self._at.seconds, self._closing_seconds, is_interrupted = self._team.highest(
+            time.monotonic() - self._origin, closing_seconds, self._interrupt.is_set()
+        )
+        self._is_interrupted = bool(is_interrupted)
+        return self._at.seconds - before
+
+    @property
+    def _budget(self) -> float:
+        return math.inf if self._settings.minutes is None else 60 * self._settings.minutes
+
+    def _seconds_per_validation(self, images: int) -> float:
+        return self._at.validation_seconds or _VALIDATION_COST * self._step_seconds * images / self._batch_size
+
+    def _seconds_left(self) -> float:
+        """The time for further steps, once one more has ended and the last validation and saving are set aside."""
+        validation = min(self._seconds_per_validation(len(self._val)), _MOST_TIME_PER_VALIDATION * self._budget)
+        next_step = self._step_seconds if self._steps_timed > 1 else 0.0
+        return self._budget - self._at.seconds - next_step - validation - self._closing_seconds
+
+    def _read_losses(self) -> None:
+        if self._unread_losses:
+            self._at.epoch_loss += float(torch.stack(self._unread_losses).sum())
+            self._unread_losses.clear()
+        if not math.isfinite(self._at.epoch_loss):
+            raise self._diverged("The training loss")
+
+    def _diverged(self, what: str) -> DivergedError:
+        advice = f"The learning rate ({self._settings.learning_rate:g}) is probably too high: lower --learning-rate"
+        if self._learner.dtype == torch.float16:
+            advice += ". Or float16 overflowed: use --precision float32"
+        kept = f"The last good model is {self._run.model}." if self._run.model.exists() else "No model was saved."
+        return DivergedError(f"{what} is not finite at step {self._at.step:,}. {advice}. {kept}")
+
+    def _end_epoch(self) -> None:
+        at = self._at
+        self._read_losses()
+        loss = float(self._team.sum(torch.tensor(at.epoch_loss))) / (self._team.size * at.epoch_steps)
+        number = len(at.history) + 1
+        is_due = at.progress == 1 or self._is_validation_due(number)
+        if is_due and self._seconds_left() < self._seconds_per_validation(len(self._val)) and self._steps_timed > 1:
+            at.progress = 1.0  # there is no time for two
+        val_loss = ap = ap50 = None
+        is_best, validation_seconds = False, 0.0
+        if is_due:
+            val_loss, ap, ap50 = self._validate()
+            is_best = self._best is None or ap >= self._best["ap"]
+            if is_best:
+                self._best = {"epoch": number, "ap": ap, "ap50": ap50}
+                if self._team.is_writer:
+                    held_out = {"seed": self._settings.seed, "train_split": self._settings.train_split}
+                    save_model(self._learner.result, self._run.model, self._best | held_out)
+            validation_seconds = at.validation_seconds = self._tick()
+        speed = at.epoch_steps * self._batch_size / at.epoch_seconds
+        row = Epoch(number, loss, val_loss, at.learning_rate, ap, ap50, at.epoch_seconds + validation_seconds, speed)
+        at.history.append(row)
+        at.epoch_steps, at.epoch_loss, at.epoch_seconds = 0, 0.0, 0.0
+        self._reporter.show_epoch(row, is_best)
+
+    def _is_validation_due(self, epoch: int) -> bool:
+        at, settings = self._at, self._settings
+        if epoch == 1 or ((settings.epochs or math.inf) <= _ALWAYS_VALIDATED_EPOCHS and not settings.validate_every):
+            return True
+        if settings.validate_every is not None:
+            return epoch % settings.validate_every == 0
+        trained = (at.step - at.validated_at_step) * self._batch_size
+        return trained >= _TRAINED_PER_VALIDATED_IMAGE * (at.validation_images or 0)
+
+    def _validate(self) -> Validation:
+        learner, settings = self._learner, self._settings
+        if self._validator is None:
+            batch_size = math.ceil(self._batch_size / self._team.size)
+            size, workers = learner.model.input_size, settings.workers or 0
+            self._validator = Validator(self._affordable_validation(), size, batch_size, workers, self._team)
+        self._check_weights()
+        weight = settings.localization_weight
+        validation = self._validator(learner.result, learner.dtype, 1.0 if weight is None else weight)
+        if not math.isfinite(validation.loss):
+            raise self._diverged("The validation loss")
+        self._at.validated_at_step = self._at.step
+        return validation
+
+    def _affordable_validation(self) -> Split:
+        """All validation images, or in a run too short for those, an evenly spread part of them."""
+        at, count = self._at, len(self._val)
+        if at.validation_images is None:
+            affordable = _MOST_TIME_PER_VALIDATION * self._budget / self._seconds_per_validation(1)
+            at.validation_images = int(min(count, max(affordable, self._batch_size)))
+            if at.validation_images < count:
+                self._reporter.say(
+                    f"To keep to the time, validation uses {at.validation_images:,} of {count:,} images."
+                )
+        return self._val.subset(np.arange(at.validation_images) * count // at.validation_images)
+
+    def _check_weights(self) -> None:
+        if not self._learner.is_finite():
+            raise self._diverged("A weight")
+
+    def _do_chores(self) -> None:
+        if not self._team.is_writer:
+            return
+        if self._at.epoch_steps == 0:
+            self._saving.run_if_due()
+            self._logging.run_if_due()
+            self._plotting.run_if_due()
+        elif min(self._saving.rested_seconds, self._at.epoch_seconds) > _SECONDS_PER_SAVE:
+            self._saving.run_if_due()
+
+    def _save_everything(self) -> None:
+        if self._team.is_writer:
+            # A finished state is written last, as it promises that the rest is there; an interrupted one first.
+            chores = [self._logging, self._plotting, self._saving]
+            for chore in chores if self._at.progress == 1 else reversed(chores):
+                chore.run()
+        self._tick()  # nobody returns before the files exist
+
+    def _save_state(self) -> None:
+        self._read_losses()
+        self._check_weights()
+        tensors, scaler = self._learner.state()
+        description = {
+            "model": describe(self._learner.model),
+            "position": asdict(self._at),
+            "scaler": scaler,
+            "images": [len(self._train), len(self._val)],
+            "minutes": self._settings.minutes,
+        }
+        write_tensors(self._run.state, tensors, description)
+
+    def _result(self) -> TrainingResult:
+        best, at = self._best, self._at
+        if best is None:
+            raise FastdetError(f"{self._run.model} is missing. More --epochs or --minutes would write a new one.")
+        classes = self._learner.model.classes
+        return TrainingResult(self._run.model, classes, best["epoch"], best["ap"], best["ap50"], at.seconds, at.history)

@@ -1,0 +1,68 @@
+"""The processes that train together under `torchrun`. A plain run is a team of one."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fastdet.hardware import choose_device, usable_cores
+
+
+@dataclass(frozen=True)
+class Team:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    host_group: Any = None  # carries CPU tensors, so that agreeing on a number never waits for a GPU
+
+    @property
+    def is_writer(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def cores(self) -> int:
+        """This process's share of its machine's cores."""
+        return max(1, usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """The sum over all processes, in place."""
+        if self.size > 1:
+            dist.all_reduce(tensor, group=self.host_group if tensor.is_cpu else None)
+        return tensor
+
+    def highest(self, *values: float) -> list[float]:
+        """Each value's maximum over all processes."""
+        if self.size == 1:
+            return list(values)
+        tensor = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, self.host_group)
+        return tensor.tolist()
+
+    def copy_from_writer(self, tensors: Iterator[Tensor]) -> None:
+        if self.size > 1:
+            for tensor in tensors:
+                dist.broadcast(tensor, 0)
+
+
+@contextmanager
+def join_team(device_name: str) -> Iterator[Team]:
+    """Join the processes that `torchrun` started, each on its own GPU, or the caller's own process group."""
+    device = choose_device(device_name)
+    if device.type == "cuda":
+        if device.index is None:
+            device = choose_device(f"cuda:{os.environ.get('LOCAL_RANK', torch.cuda.current_device())}")
+        torch.cuda.set_device(device)
+    is_joined = dist.is_available() and dist.is_initialized()
+    if not is_joined and int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield Team(device)
+        return
+    if not is_joined:
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    yield Team(device, dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo"))
+    if not is_joined:  # skipped after an error, when it could wait for ever on the other processes
+        dist.destroy_process_group()

@@ -1,0 +1,140 @@
+"""From settings to a running loop: the data, the model, the recipe and the machine."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+
+from fastdet import hardware
+from fastdet.data import Split, read_class_names, read_dataset
+from fastdet.errors import FastdetError
+from fastdet.models import SSD300, Detector
+from fastdet.models.model_file import build
+from fastdet.models.tensor_files import TensorFile
+from fastdet.training.batches import default_workers
+from fastdet.training.history import TrainingResult
+from fastdet.training.initial_model import initial_model
+from fastdet.training.learner import Learner
+from fastdet.training.loop import Loop
+from fastdet.training.position import Position
+from fastdet.training.processes import Team, join_team
+from fastdet.training.recipes import apply_recipe
+from fastdet.training.reporter import Reporter
+from fastdet.training.run_folder import RunFolder
+from fastdet.training.settings import Settings
+
+_PROBLEMS_SHOWN = 5
+
+
+def run_training(
+    data: str | os.PathLike[str], out: str | os.PathLike[str], asked: Settings, started: float
+) -> TrainingResult:
+    run = RunFolder(out)
+    settings = run.settings_for(asked)
+    state = run.read_state() if settings.resume else None
+    with join_team(settings.device) as team:
+        reporter = Reporter(settings.progress and team.is_writer)
+        train, val = _read_splits(data, settings, reporter)
+        if settings.workers is None:
+            settings = replace(settings, workers=default_workers(team))
+        torch.manual_seed(settings.seed)
+        if state is None:
+            if settings.resume:
+                reporter.say(f"{run.path} holds no state to resume from, so training starts at the beginning.")
+            model, settings = _new_model(settings, train, team)
+            learner, position = Learner(model, settings, team), Position()
+        else:
+            learner, position = _resume(state, run, settings, (train, val), team)
+            reporter.say(f"Resuming at step {position.step:,}, after {position.seconds:.0f} s.")
+            del state
+        _check_team(team, settings, position)
+        splits = train.with_classes(learner.model.classes), val.with_classes(learner.model.classes)
+        if team.is_writer:
+            run.prepare(settings, data)
+        reporter.say(_summary(settings, learner, splits, team))
+        with _tuned_machine(team, settings.workers or 0):
+            return Loop(learner, position, splits, settings, run, team, reporter).run(started)
+
+
+def _read_splits(data: str | os.PathLike[str], settings: Settings, reporter: Reporter) -> tuple[Split, Split]:
+    dataset = read_dataset(data, train_split=settings.train_split, seed=settings.seed)
+    train, val, note = dataset.for_training()
+    for problem in dataset.problems[:_PROBLEMS_SHOWN]:
+        reporter.say(str(problem))
+    if len(dataset.problems) > _PROBLEMS_SHOWN:
+        reporter.say(f"`fastdet check` lists all {len(dataset.problems):,} problems.")
+    if note:
+        reporter.say(f"Note: {note}.")
+    if train.ignore.all():
+        raise FastdetError(f"{data}: the training images have no objects to learn from")
+    if val.ignore.all():
+        reporter.say("Note: the validation images have no objects, so AP is 0 and the last model is kept.")
+    return train, val
+
+
+def _new_model(settings: Settings, train: Split, team: Team) -> tuple[Detector, Settings]:
+    if settings.classes is not None:
+        train = train.with_classes(read_class_names(settings.classes))
+    model, settings, is_pretrained, is_detector = initial_model(settings, train.classes)
+    gpus = 0 if team.device.type == "cpu" else team.size
+    settings = apply_recipe(settings, images=len(train), gpus=gpus, processes=team.size, is_pretrained=is_pretrained)
+    if settings.fit_priors and isinstance(model, SSD300) and not is_detector:
+        model.fit_priors(torch.from_numpy(train.normalized_boxes[~train.ignore]))
+    if settings.background_start and not is_detector:
+        model.start_at_background()
+    return model, settings
+
+
+def _resume(
+    state: TensorFile, run: RunFolder, settings: Settings, splits: tuple[Split, Split], team: Team
+) -> tuple[Learner, Position]:
+    tensors, description = state
+    if description is None or "position" not in description:
+        raise FastdetError(f"{run.state} is not a training state")
+    images = [len(split) for split in splits]
+    if images != description["images"]:
+        raise FastdetError(
+            f"Cannot resume on other data: the run had {description['images']} training and validation images, and "
+            f"this set has {images}. To go on from its model, give --weights {run.path} and a new --out."
+        )
+    learner = Learner(build(description["model"]), settings, team)
+    learner.load_state(tensors, description["scaler"])
+    position = Position.from_json(description["position"])
+    if settings.minutes is not None and settings.minutes != description["minutes"]:
+        position.progress = min(position.seconds / (60 * settings.minutes), 1.0)
+    return learner, position
+
+
+def _check_team(team: Team, settings: Settings, position: Position) -> None:
+    if (settings.batch_size or 0) < team.size:
+        raise FastdetError(f"batch_size is over all processes, so it must be at least {team.size}")
+    # This also holds the writer back until all have read the folder.
+    latest, negated_earliest = team.highest(position.step, -position.step)
+    if latest != -negated_earliest:
+        raise FastdetError("To resume on several machines, each needs the same run folder")
+
+
+def _summary(settings: Settings, learner: Learner, splits: tuple[Split, Split], team: Team) -> str:
+    length = f"{settings.epochs} epochs" if settings.minutes is None else f"{settings.minutes:g} minutes"
+    where = f"{team.device.type}" + (f" x {team.size}" if team.size > 1 else "")
+    return (
+        f"Training {settings.model} ({settings.backbone or 'Darknet body'}) for {length}: {learner.model.num_classes} "
+        f"classes, {len(splits[0]):,} + {len(splits[1]):,} validation images, batch {settings.batch_size}, {where}, "
+        f"{str(learner.dtype).removeprefix('torch.')}."
+    )
+
+
+@contextmanager
+def _tuned_machine(team: Team, workers: int) -> Iterator[None]:
+    threads, was_benchmarking = torch.get_num_threads(), torch.backends.cudnn.benchmark
+    if team.device.type == "cpu":
+        hardware.keep_freed_memory()
+    torch.set_num_threads(max(1, min(threads, team.cores - workers)))  # the workers get cores of their own
+    torch.backends.cudnn.benchmark = True
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+        torch.backends.cudnn.benchmark = was_benchmarking
