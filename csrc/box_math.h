@@ -58,6 +58,23 @@ FASTDET_INLINE T at_most(T value, T bound) {
   return value > bound ? bound : value;
 }
 
+// Lanes. What a NaN gives is unspecified, which lets a GPU use one instruction.
+template <class T>
+FASTDET_INLINE T larger(T a, T b) {
+#ifdef __CUDA_ARCH__
+  if constexpr (std::is_floating_point_v<T>) return fmax(a, b);
+#endif
+  return at_least(a, b);
+}
+
+template <class T>
+FASTDET_INLINE T smaller(T a, T b) {
+#ifdef __CUDA_ARCH__
+  if constexpr (std::is_floating_point_v<T>) return fmin(a, b);
+#endif
+  return at_most(a, b);
+}
+
 // Lanes. 0 if all coordinates are finite, else NaN.
 template <class T>
 FASTDET_INLINE T nan_unless_finite(const Box<T>& box) {
@@ -78,8 +95,7 @@ FASTDET_INLINE T area(const Box<T>& box) {
 // Lanes.
 template <class T>
 FASTDET_INLINE T intersection(const Box<T>& a, const Box<T>& b) {
-  return at_least(at_most(a.x2, b.x2) - at_least(a.x1, b.x1), T{}) *
-         at_least(at_most(a.y2, b.y2) - at_least(a.y1, b.y1), T{});
+  return larger(smaller(a.x2, b.x2) - larger(a.x1, b.x1), T{}) * larger(smaller(a.y2, b.y2) - larger(a.y1, b.y1), T{});
 }
 
 // Lanes.

@@ -69,8 +69,8 @@ def multibox_loss(
     L1 over the positives and `confidence` is cross-entropy over positives and mined negatives, each summed and divided
     by `max(positives in the batch, 1)`. Gradients reach `offsets` and `logits` only.
 
-    >>> priors, boxes, labels = torch.tensor([[5.0, 5, 10, 10]]), torch.tensor([[[0.0, 0, 10, 10]]]), torch.tensor([[0]])
-    >>> multibox_loss(torch.ones(1, 1, 4), torch.zeros(1, 1, 2), priors, boxes, labels)
+    >>> priors, boxes = torch.tensor([[5.0, 5, 10, 10]]), torch.tensor([[[0.0, 0, 10, 10]]])
+    >>> multibox_loss(torch.ones(1, 1, 4), torch.zeros(1, 1, 2), priors, boxes, torch.tensor([[0]]))
     MultiBoxTerms(localization=tensor(2.), confidence=tensor(0.6931))
     """
     shape_of("boxes", boxes)

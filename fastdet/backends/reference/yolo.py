@@ -22,7 +22,7 @@ def yolo_targets(boxes: Tensor, labels: Tensor, num_classes: int, grid_size: int
     cell_count = grid_size * grid_size
     centres = (boxes[..., :2] + boxes[..., 2:]) / 2
     counted = is_object(boxes, labels) & ((centres >= 0) & (centres <= 1)).all(2)
-    origins = (centres * grid_size).floor().clamp(max=grid_size - 1)
+    origins = (centres * grid_size).floor().clamp(max=max(grid_size - 1, 0))
     sizes = (boxes[..., 2:] - boxes[..., :2]) * grid_size
     slots = torch.cat([torch.ones_like(boxes[..., :1]), centres * grid_size - origins, sizes], dim=2)
     one_hot = labels[:, :, None] == torch.arange(num_classes, device=labels.device)
