@@ -13,6 +13,9 @@ from fastdet.evaluation.voc import Curve, voc_curves
 
 if TYPE_CHECKING:
     from fastdet.data import Split
+    from fastdet.prediction import Prediction
+
+_FIELDS = ("boxes", "scores", "labels", "ignore", "crowd", "area")
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,7 @@ class Scores:
 
 
 def score_detections(
-    detections: Sequence[Mapping[str, Any]],
+    detections: "Sequence[Mapping[str, Any] | Prediction]",
     truths: "Split | Sequence[Mapping[str, Any]]",
     classes: Sequence[str] | None = None,
 ) -> Scores:
@@ -90,7 +93,7 @@ def score_detections(
             f"got detections for {len(detections)} images and truths for {len(truths)}; "
             "both need one entry per image, and at least one"
         )
-    found = [as_found(image, len(names), f"detections[{index}]") for index, image in enumerate(detections)]
+    found = [as_found(_fields(image), len(names), f"detections[{index}]") for index, image in enumerate(detections)]
     wanted = [as_truths(_fields(image), len(names), f"truths[{index}]") for index, image in enumerate(truths)]
 
     objects = np.bincount(np.concatenate([image.labels[~image.ignore] for image in wanted]), minlength=len(names))
@@ -112,7 +115,7 @@ def score_detections(
 def _fields(image: Any) -> Mapping[str, Any]:
     if isinstance(image, Mapping):
         return image
-    return {key: getattr(image, key) for key in ("boxes", "labels", "ignore", "crowd", "area") if hasattr(image, key)}
+    return {key: getattr(image, key) for key in _FIELDS if hasattr(image, key)}
 
 
 def _mean(values: Iterable[float]) -> float | None:

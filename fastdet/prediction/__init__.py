@@ -1,5 +1,7 @@
 """Running a saved detector on images, folders and video."""
 
 from fastdet.prediction.postprocess import to_pixels
+from fastdet.prediction.predictor import Prediction, Predictor, load
+from fastdet.prediction.saving import PredictionReport, predict_files
 
-__all__ = ["to_pixels"]
+__all__ = ["Prediction", "PredictionReport", "Predictor", "load", "predict_files", "to_pixels"]

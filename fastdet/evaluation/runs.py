@@ -1,0 +1,58 @@
+"""Scoring a saved model on a data set."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from fastdet.data import DatasetError, LabelledImages, read_dataset
+from fastdet.errors import FastdetError
+from fastdet.evaluation.scores import Scores, score_detections
+from fastdet.models.model_file import read_notes
+from fastdet.prediction import Predictor
+from fastdet.prediction.results import category_ids_of, coco_rows, json_list
+
+
+def evaluate(
+    run: str | os.PathLike[str],
+    data: str | os.PathLike[str],
+    split: str = "val",
+    *,
+    min_score: float = 0.01,
+    coco_results: str | os.PathLike[str] | None = None,
+    **options: Any,
+) -> Scores:
+    """Scores the model of a run folder or model file on one split of the data set at `data`.
+
+    Where the set has no `val` split, that name means the images that the run held out. `coco_results` names a file
+    for the detections in COCO's format, with the set's own ids. `options` are those of `Predictor`.
+
+    Example:
+        print(fastdet.evaluate("runs/voc", "VOCdevkit", "test").ap50)
+    """
+    predictor = Predictor(run, min_score=min_score, **options)
+    images = _read_as_in_training(data, read_notes(run)).split(split)
+    truths = images.with_classes(predictor.classes)
+    if truths.ignore.all():
+        raise FastdetError(f"The {split} split of {data} has no objects to score")
+
+    stream = predictor.stream(record.path for record in truths)
+    predictions = list(tqdm(stream, "Evaluating", len(truths), leave=False, unit=" images", disable=None))
+    if coco_results is not None:
+        category_ids = category_ids_of(images, predictor.classes)
+        with json_list(Path(coco_results)) as add:
+            for prediction, record in zip(predictions, truths, strict=True):
+                add(coco_rows(prediction, record.image_id, category_ids))
+    return score_detections(predictions, truths)
+
+
+def _read_as_in_training(data: str | os.PathLike[str], notes: dict[str, Any]) -> LabelledImages:
+    """With another seed or training split, the held-out images would be ones that the model has learnt from."""
+    seed = notes.get("seed", 0)
+    try:
+        return read_dataset(data, seed=seed, train_split=notes.get("train_split"))
+    except DatasetError:
+        raise
+    except FastdetError:  # another data set, which lacks the run's training split
+        return read_dataset(data, seed=seed)

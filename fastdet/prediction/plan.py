@@ -1,0 +1,75 @@
+"""Which file each input is drawn to, settled before any work so that nothing is ever written over."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from fastdet.data.files import name_key
+from fastdet.drawing import PICTURE_SUFFIXES
+from fastdet.errors import FastdetError
+from fastdet.prediction.sources import files_in
+from fastdet.prediction.video import is_video
+
+DETECTIONS_FILE = "detections.json"
+COCO_FILE = "coco_results.json"
+
+
+def plan_pictures(paths: Iterable[Path], out: Path) -> dict[Path, Path]:
+    """Each input file with its own name in `out`: its path below the folder given, numbered if that is taken."""
+    plan: dict[Path, Path] = {}
+    taken: set[str] = set()
+    clashes: Counter[Path] = Counter()
+    for file, name in _inputs(paths, out):
+        if file not in plan:
+            wanted = free = _writable(name)
+            while name_key(str(free)) in taken:
+                clashes[wanted] += 1
+                free = wanted.with_stem(f"{wanted.stem}-{clashes[wanted] + 1}")
+            taken.add(name_key(str(free)))
+            plan[file] = out / free
+    if not plan:
+        raise FastdetError("There are no images or videos to predict on")
+    return plan
+
+
+def check_outputs(outputs: Iterable[Path], inputs: Iterable[Path], overwrite: bool) -> None:
+    existing = [output for output in outputs if os.path.lexists(output)]
+    if not existing:
+        return
+    originals = {_identity(file) for file in inputs} - {None}
+    for output in existing:
+        if _identity(output) in originals:
+            raise FastdetError(f"{output} is one of the inputs and would be written over; choose another --out")
+    if not overwrite:
+        raise FastdetError(f"{existing[0]} already exists; choose another --out, or replace it with --overwrite")
+
+
+def _inputs(paths: Iterable[Path], out: Path) -> Iterator[tuple[Path, Path]]:
+    holds_results, real_out = (out / DETECTIONS_FILE).exists(), out.resolve()
+    for path in paths:
+        if path.is_dir():
+            # An earlier prediction's pictures in a subfolder are no inputs.
+            skips_out = holds_results and path.resolve() in real_out.parents
+            for file in files_in(path):
+                if not (skips_out and file.parent.resolve().is_relative_to(real_out)):
+                    yield file, file.relative_to(path)
+        elif path.exists():
+            yield path, Path(path.name)
+        else:
+            raise FastdetError(f"{path}: no such file or folder")
+
+
+def _writable(name: Path) -> Path:
+    if is_video(name):
+        return name.with_suffix(".mp4")
+    return name if name.suffix.lower() in PICTURE_SUFFIXES else name.with_suffix(".png")
+
+
+def _identity(file: Path) -> tuple[int, int] | None:
+    """What a file shares with its links and its other spellings."""
+    try:
+        status = file.stat()
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino

@@ -1,0 +1,85 @@
+"""Reading and writing video files, a frame at a time, with OpenCV's FFmpeg."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import chain
+from pathlib import Path
+from typing import NamedTuple, cast
+
+import cv2
+
+from fastdet.data.images import Pixels
+from fastdet.errors import FastdetError
+from fastdet.files import atomic_write
+
+# These containers state their number of frames; for the others OpenCV estimates it.
+_COUNTED_SUFFIXES = frozenset({".avi", ".m4v", ".mov", ".mp4"})
+VIDEO_SUFFIXES = _COUNTED_SUFFIXES | {".mkv", ".mpeg", ".mpg", ".webm", ".wmv"}
+# A clip that was trimmed without re-encoding counts a few frames that it never shows.
+_WHOLE_SHARE = 0.9
+_FALLBACK_RATE = 25.0
+
+
+class VideoFacts(NamedTuple):
+    frames: int  # 0 where unknown
+    rate: float
+
+
+def is_video(path: Path) -> bool:
+    return path.suffix.lower() in VIDEO_SUFFIXES
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[cv2.VideoCapture]:
+    # An absolute path is never taken for one of FFmpeg's protocols.
+    capture = cv2.VideoCapture(str(path.absolute()), cv2.CAP_FFMPEG)
+    try:
+        yield capture
+    finally:
+        capture.release()
+
+
+def video_facts(path: Path) -> VideoFacts:
+    with _opened(path) as capture:
+        frames, rate = capture.get(cv2.CAP_PROP_FRAME_COUNT), capture.get(cv2.CAP_PROP_FPS)
+    is_counted = path.suffix.lower() in _COUNTED_SUFFIXES
+    return VideoFacts(max(int(frames), 0) if is_counted else 0, rate if rate > 0 else _FALLBACK_RATE)
+
+
+def read_video(path: Path) -> Iterator[Pixels]:
+    """The frames in RGB. A video that breaks off raises after its last good frame."""
+    if not path.is_file():
+        raise FastdetError(f"{path}: no such file")
+    count = 0
+    with _opened(path) as capture:
+        while (frame := capture.read()[1]) is not None:
+            count += 1
+            yield cast(Pixels, cv2.cvtColor(frame, cv2.COLOR_BGR2RGB))
+    if count == 0:
+        raise FastdetError(f"{path}: is not a readable video")
+    if count < _WHOLE_SHARE * (declared := video_facts(path).frames):
+        raise FastdetError(f"{path}: only {count} of its {declared} frames can be read")
+
+
+def write_video(pictures: Iterator[Pixels], path: Path, rate: float) -> None:
+    """Writes RGB pictures of one size as MPEG-4. Without pictures, no file is made."""
+    first = next(pictures, None)
+    if first is None:
+        return
+    with atomic_write(path) as temporary:
+        count = _encode(chain([first], pictures), temporary, rate, (first.shape[1], first.shape[0]))
+        # OpenCV's writer reports no errors, so read its work back.
+        if video_facts(temporary).frames != count:
+            raise FastdetError(f"Cannot write {path}: the disk is full, or MPEG-4 cannot hold frames of this size")
+
+
+def _encode(pictures: Iterable[Pixels], path: Path, rate: float, size: tuple[int, int]) -> int:
+    writer = cv2.VideoWriter(str(path.absolute()), cv2.CAP_FFMPEG, cv2.VideoWriter.fourcc(*"mp4v"), rate, size)
+    count = 0
+    try:
+        for picture in pictures:
+            writer.write(cv2.cvtColor(picture, cv2.COLOR_RGB2BGR))
+            count += 1
+    finally:
+        writer.release()
+    return count

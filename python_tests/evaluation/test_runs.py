@@ -1,0 +1,52 @@
+import json
+
+import pytest
+
+import fastdet
+from fastdet.data import read_dataset
+from fastdet.errors import FastdetError
+from fastdet.evaluation import format_scores, plot_curves, score_detections
+from fastdet.models import save_model
+from python_tests.colour_detector import colour_detector, save_coco_split
+
+
+@pytest.fixture
+def run(tmp_path):
+    save_model(colour_detector(), tmp_path / "model.safetensors", {"seed": 7, "train_split": "train"})
+    return tmp_path / "model.safetensors"
+
+
+def test_classes_match_by_name_and_original_ids_come_back(run, tmp_path):
+    save_coco_split(tmp_path / "data/test", 3)  # a set without the run's training split
+    scores = fastdet.evaluate(run, tmp_path / "data", "test", coco_results=tmp_path / "results.json")
+    assert {name: row.ap for name, row in scores.per_class.items()} == {"red": pytest.approx(1), "green": 0}
+    rows = json.loads((tmp_path / "results.json").read_text())
+    assert [(row["image_id"], row["category_id"]) for row in rows] == [(100, 17), (101, 17), (102, 17)]
+
+
+def test_val_means_the_images_that_the_run_held_out(run, tmp_path):
+    data = save_coco_split(tmp_path / "data/train", 30).parent
+    fastdet.evaluate(run, data, coco_results=tmp_path / "results.json")
+    scored = [row["image_id"] for row in json.loads((tmp_path / "results.json").read_text())]
+    held_out = {seed: [own.image_id for own in read_dataset(data, seed=seed).for_training()[1]] for seed in (0, 7)}
+    assert held_out[0] != held_out[7] == scored
+
+
+def test_objects_of_a_class_that_the_model_lacks_are_an_error(run, tmp_path):
+    file = save_coco_split(tmp_path / "data/val", 1) / "annotations.json"
+    file.write_text(file.read_text().replace("Green", "lime"))
+    with pytest.raises(FastdetError, match="lime"):
+        fastdet.evaluate(run, tmp_path / "data")
+
+
+def test_the_table_and_plot_name_their_protocol_and_keep_class_names_as_text(tmp_path):
+    image, name = {"boxes": [[0, 0, 9, 9]], "scores": [0.9], "labels": [0]}, r"_$\bad{$"
+    scores = score_detections([image], [image], [name])
+    header, row, *_ = (table := format_scores(scores)).splitlines()
+    assert header.split() == ["class", "objects", "COCO", "AP", "COCO", "AP50", "VOC", "all-point", "VOC", "11-point"]
+    assert row.split() == [name, "1", "1.000", "1.000", "1.000", "1.000"]
+    assert "AP small 1.000 AP medium -" in " ".join(table.split())
+    plot_curves(scores, tmp_path / "curves.svg")
+    assert f"1.000  {name}" in (tmp_path / "curves.svg").read_text()
+    with pytest.raises(FastdetError, match=r"ends in \.png"):
+        plot_curves(scores, tmp_path / "curves")

@@ -1,0 +1,135 @@
+import json
+
+import numpy as np
+import pytest
+
+from fastdet.data import read_image
+from fastdet.drawing import class_colour
+from fastdet.errors import FastdetError
+from fastdet.prediction import predict_files, saving, video
+from python_tests.colour_detector import GREEN, RED, save, save_coco_split, save_video, scene
+
+IMAGE = scene((1, 2, RED))
+
+
+def rows(out, name="detections.json"):
+    return json.loads((out / name).read_text())
+
+
+def names(folder):
+    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
+
+
+def test_pictures_and_json(predictor, tmp_path):
+    file, out = save(IMAGE, tmp_path / "in/sub/é.png"), tmp_path / "new/out"
+    save(scene(), tmp_path / "in/empty.png")
+    (tmp_path / "in/notes.txt").write_text("not an image")
+    report = predict_files(predictor, tmp_path / "in", out)
+
+    assert (report.images, report.detections, report.failures, report.capped) == (2, 1, [], {})
+    assert names(out) == ["detections.json", "empty.png", "sub/é.png"]
+    score, box = pytest.approx(1, abs=1e-3), pytest.approx([40, 40, 80, 60])
+    assert rows(out) == [{"image": str(file), "label": "red", "score": score, "box": box}]
+    picture = read_image(out / "sub/é.png")
+    assert (tuple(picture[59, 60]), tuple(picture[50, 60])) == (class_colour(0), RED)
+    assert not read_image(out / "empty.png").any()
+
+
+def test_no_detections_are_an_empty_list(predictor, tmp_path):
+    predict_files(predictor, save(scene(), tmp_path / "a.png"), tmp_path / "out", pictures=False)
+    assert (names(tmp_path / "out"), rows(tmp_path / "out")) == (["detections.json"], [])
+
+
+def test_no_two_outputs_share_a_name_and_no_input_is_done_twice(predictor, tmp_path):
+    files = [save(IMAGE, tmp_path / name) for name in ("x/a.png", "y/A.png", "y/a.ppm", "z/a-2.png", "z/a.jpg")]
+    assert predict_files(predictor, [*files, tmp_path / "x"], tmp_path / "out").images == 5
+    assert names(tmp_path / "out") == ["A-2.png", "a-2-2.png", "a-3.png", "a.jpg", "a.png", "detections.json"]
+
+
+@pytest.mark.parametrize("out", ["in", "link", "in/../in"])
+def test_inputs_are_never_written_over(predictor, tmp_path, out):
+    original = save(IMAGE, tmp_path / "in/a.png").read_bytes()
+    (tmp_path / "link").symlink_to(tmp_path / "in")
+    with pytest.raises(FastdetError, match="is one of the inputs"):
+        predict_files(predictor, tmp_path / "in", tmp_path / out, overwrite=True)
+    assert (names(tmp_path / "in"), (tmp_path / "in/a.png").read_bytes()) == (["a.png"], original)
+
+
+def test_other_files_are_replaced_only_when_asked(predictor, tmp_path):
+    file, other = save(IMAGE, tmp_path / "a.png"), save(scene(), tmp_path / "out/a.png")
+    with pytest.raises(FastdetError, match="--overwrite"):
+        predict_files(predictor, file, tmp_path / "out")
+    assert not read_image(other).any()
+    predict_files(predictor, file, tmp_path / "out", overwrite=True)
+    assert read_image(other).any()
+
+
+def test_earlier_results_inside_the_input_folder_are_no_inputs(predictor, tmp_path):
+    save(IMAGE, tmp_path / "a.png")
+    assert [predict_files(predictor, tmp_path, tmp_path / "out", overwrite=True).images for _ in range(2)] == [1, 1]
+
+
+@pytest.mark.parametrize(("path", "message"), [("missing.jpg", "no such file"), (".", "holds no images")])
+def test_nothing_to_do_is_an_error_that_makes_no_folder(predictor, tmp_path, path, message):
+    with pytest.raises(FastdetError, match=message):
+        predict_files(predictor, tmp_path / path, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_an_interruption_leaves_the_earlier_json_and_no_partial_file(predictor, tmp_path, monkeypatch):
+    file, out = save(IMAGE, tmp_path / "a.png"), tmp_path / "out"
+    predict_files(predictor, file, out)
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(saving, "draw_boxes", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        predict_files(predictor, [file, save(IMAGE, tmp_path / "b.png")], out, overwrite=True)
+    assert (names(out), len(rows(out))) == (["a.png", "detections.json"], 1)
+
+
+@pytest.mark.parametrize(("suffix", "codec"), [(".mp4", "mp4v"), (".AVI", "MJPG"), (".mkv", "mp4v")])
+def test_a_video_is_drawn_frame_by_frame(predictor, tmp_path, suffix, codec):
+    clip = save_video([scene((index % 4, 2, GREEN)) for index in range(7)], tmp_path / f"clip{suffix}", codec)
+    assert predict_files(predictor, clip, tmp_path / "out").failures == []
+    found = [(row["frame"], round(row["box"][0] / 40), row["label"]) for row in rows(tmp_path / "out")]
+    assert found == [(index, index % 4, "green") for index in range(7)]
+    assert video.video_facts(tmp_path / "out/clip.mp4") == (7, 12.5)
+    last = list(video.read_video(tmp_path / "out/clip.mp4"))[-1]
+    assert last[25:38, 85:120].mean() > 50  # the caption, above a cell that was black there
+
+
+def test_broken_videos_are_reported_and_the_rest_done(predictor, tmp_path):
+    noise = np.random.default_rng(0).integers(0, 99, (20, 80, 160, 3), dtype=np.uint8)
+    cut = save_video(noise, tmp_path / "cut.avi", "MJPG")
+    cut.write_bytes(cut.read_bytes()[: cut.stat().st_size // 2])
+    (tmp_path / "text.mp4").write_text("not a video")
+    save(IMAGE, tmp_path / "a.png")
+    first, second = map(str, predict_files(predictor, tmp_path, tmp_path / "out").failures)
+    assert "cut.avi: only" in first
+    assert "text.mp4: is not a readable video" in second
+    assert names(tmp_path / "out") == ["a.png", "cut.mp4", "detections.json"]
+
+
+def test_a_video_that_was_not_written_whole_is_an_error(tmp_path, monkeypatch):
+    monkeypatch.setattr(video, "_encode", lambda pictures, path, *_: path.write_bytes(b"cut"))
+    with pytest.raises(FastdetError, match="disk is full"):
+        video.write_video(iter([IMAGE]), tmp_path / "clip.mp4", 25)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_coco_results_carry_the_data_sets_ids(predictor, tmp_path):
+    folder = save_coco_split(tmp_path / "data/val", 2)
+    predict_files(predictor, folder / "1.png", tmp_path / "out", ids_from=tmp_path / "data")
+    (row,) = rows(tmp_path / "out", "coco_results.json")
+    assert (row["image_id"], row["category_id"], row["bbox"]) == (101, 17, pytest.approx([40, 0, 40, 20]))
+    with pytest.raises(FastdetError, match="has no COCO id"):
+        predict_files(predictor, save(IMAGE, tmp_path / "1.png"), tmp_path / "other", ids_from=tmp_path / "data")
+
+
+def test_coco_results_without_a_data_set_carry_names(predictor, tmp_path):
+    file = save(IMAGE, tmp_path / "a.png")
+    predict_files(predictor, file, tmp_path / "out", coco=True)
+    (row,) = rows(tmp_path / "out", "coco_results.json")
+    assert (row["image_id"], row["category_id"]) == (str(file), "red")
