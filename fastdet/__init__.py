@@ -7,10 +7,15 @@ if TYPE_CHECKING:
     from fastdet import ops as ops
     from fastdet.backends import available_backends as available_backends
     from fastdet.backends import use_backend as use_backend
+    from fastdet.evaluation import evaluate as evaluate
+    from fastdet.evaluation import score_detections as score_detections
+    from fastdet.export import export_onnx as export_onnx
     from fastdet.models import SSD300 as SSD300
     from fastdet.models import MultiBoxLoss as MultiBoxLoss
     from fastdet.models import YoloLoss as YoloLoss
     from fastdet.models import YOLOv1 as YOLOv1
+    from fastdet.prediction import load as load
+    from fastdet.prediction import predict_files as predict_files
     from fastdet.training import train as train
 
 __version__ = "0.1.0"
@@ -23,6 +28,11 @@ _EXPORTS = {
     "YOLOv1": "fastdet.models",
     "YoloLoss": "fastdet.models",
     "train": "fastdet.training",
+    "evaluate": "fastdet.evaluation",
+    "score_detections": "fastdet.evaluation",
+    "load": "fastdet.prediction",
+    "predict_files": "fastdet.prediction",
+    "export_onnx": "fastdet.export",
     "available_backends": "fastdet.backends",
     "use_backend": "fastdet.backends",
 }

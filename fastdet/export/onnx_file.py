@@ -1,0 +1,115 @@
+"""PyTorch's exporter traces the network and the decoding; NMS is joined on as a graph of its own."""
+
+import copy
+import json
+import logging
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+from fastdet import __version__
+from fastdet.errors import FastdetError
+from fastdet.files import atomic_write
+from fastdet.models import Detector, load_model
+from fastdet.prediction.postprocess import clip_to_image, detection_options
+
+if TYPE_CHECKING:
+    import onnx
+
+_CANDIDATES = ("all_boxes", "clipped_boxes", "all_scores")
+_MAX_FILE_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the graph
+
+
+class _Candidates(nn.Module):
+    def __init__(self, model: Detector) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        boxes, scores = self.model.candidates(self.model(images.permute(0, 3, 1, 2)))
+        return boxes, clip_to_image(boxes), scores
+
+
+def export_onnx(
+    model: Detector | str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    min_score: float = 0.01,
+    iou_threshold: float = 0.45,
+    max_detections: int = 200,
+) -> None:
+    """Writes a detector, or that of a run folder or model file, as float32 ONNX with standard operators only.
+
+    In: `images`, uint8 RGB `[B,H,W,3]` at the model's size, for any B. Out, as in `fastdet.ops.Detections`: `boxes`
+    `[B,K,4]` (clipped, in 0..1), `scores` and `labels` `[B,K]`, and `counts` `[B]`, with K = `max_detections`.
+    The class names are in the metadata, as JSON under `classes`.
+    """
+    options = detection_options(min_score, iou_threshold, max_detections)
+    if Path(out).suffix.lower() != ".onnx":
+        raise FastdetError(f"The exported file's name must end in .onnx, got {out}")
+    if not (find_spec("onnx") and find_spec("onnxscript")):
+        raise FastdetError("Export needs two more packages: run `pip install onnx onnxscript`")
+    import onnx
+
+    from fastdet.export.nms_graph import OPSET, nms_graph
+
+    detector = copy.deepcopy(model).float().cpu() if isinstance(model, Detector) else load_model(model)
+    if sum(weight.nbytes for weight in detector.parameters()) > _MAX_FILE_BYTES:
+        raise FastdetError("The model's weights exceed the 2 GB that one ONNX file can hold")
+    with atomic_write(out) as temporary:
+        network = _trace(detector, OPSET)
+        nms = nms_graph(**options, ir_version=network.ir_version)
+        whole = onnx.compose.merge_models(
+            onnx.compose.add_prefix(network, "network/", rename_inputs=False, rename_outputs=False),
+            nms,
+            [(name, name) for name in _CANDIDATES],
+            name=detector.architecture,
+            producer_name="fastdet",
+            producer_version=__version__,
+        )
+        onnx.helper.set_model_props(whole, {"classes": json.dumps(detector.classes)})
+        onnx.save_model(whole, temporary)
+
+
+def _trace(detector: Detector, opset: int) -> "onnx.ModelProto":
+    # With one image the tracer would take the batch size for a constant.
+    images = torch.zeros(2, detector.input_size, detector.input_size, 3, dtype=torch.uint8)
+    try:
+        with _quiet_exporter():
+            program = torch.onnx.export(
+                _Candidates(detector).eval(),
+                (images,),
+                input_names=["images"],
+                output_names=_CANDIDATES,
+                dynamic_shapes=({0: "batch"},),
+                opset_version=opset,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise FastdetError(f"PyTorch cannot export this model's backbone to ONNX: {cause}") from error
+    assert program is not None
+    network: onnx.ModelProto = program.model_proto
+    for node in network.graph.node:
+        del node.metadata_props[:]  # Stack traces, which would ship this machine's paths.
+    return network
+
+
+@contextmanager
+def _quiet_exporter() -> Iterator[None]:
+    """Hides the exporter's remarks on PyTorch's own internals, on which users cannot act."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            yield
+    finally:
+        logger.setLevel(level)
