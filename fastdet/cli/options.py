@@ -1,0 +1,22 @@
+"""Arguments and options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+Run = Annotated[Path, Argument(metavar="RUN", help="A run folder or a weights file.")]
+Data = Annotated[Path, Argument(metavar="DATA", help="A data set in Pascal VOC, COCO or YOLO layout.")]
+
+AsJson = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace output files that exist.")]
+
+MinScore = Annotated[float, Option(help="Keep detections that score above this.")]
+IouThreshold = Annotated[float, Option(help="NMS drops a box that overlaps a better one of its class by more.")]
+MaxDetections = Annotated[int, Option(help="The most detections for one image.")]
+
+Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:1, ...")]
+Precision = Annotated[
+    Literal["auto", "float32", "bfloat16", "float16"], Option(help="auto takes a half where the hardware has one.")
+]
+BatchSize = Annotated[int | None, Option(help="Images per step. Default: by the device.")]

@@ -1,0 +1,42 @@
+"""`fastdet train`, whose options are made from the fields of `Settings`, so that the two cannot drift apart."""
+
+import os
+from dataclasses import Field, fields
+from inspect import Parameter, signature
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from fastdet import training
+from fastdet.cli.options import Data
+
+
+def train(
+    data: Data, out: Annotated[Path, typer.Option(metavar="RUN", help="The folder for this run.")], **settings: Any
+) -> None:
+    """Train a detector. Ctrl-C is safe: --resume goes on from there.
+
+    Example: fastdet train my_data --out runs/first --backbone resnet18.a1_in1k --minutes 10
+    """
+    result = training.train(data, out, **settings)
+    if os.environ.get("RANK", "0") != "0":
+        return  # Under torchrun, the first process speaks for all.
+    print(f"Saved the model of epoch {result.best_epoch} as {result.model_path}")
+    if result.ap is not None:
+        print(f"On the validation images, COCO protocol: AP {result.ap:.3f}, AP50 {result.ap50:.3f}")
+
+
+def _option(setting: Field[Any]) -> Parameter:
+    flag = "--" + setting.name.replace("_", "-")
+    # A switch that is off by default needs no --no- twin.
+    names = [flag] if setting.default is False else []
+    option = typer.Option(*names, help=setting.metadata["help"], rich_help_panel=setting.metadata["group"])
+    annotation = Annotated[setting.type, option]  # type: ignore[name-defined]
+    return Parameter(setting.name, Parameter.KEYWORD_ONLY, default=setting.default, annotation=annotation)
+
+
+*_named, _ = signature(train).parameters.values()
+_parameters = [*_named, *map(_option, fields(training.Settings))]
+train.__signature__ = signature(train).replace(parameters=_parameters)  # type: ignore[attr-defined]
+train.__annotations__ = {parameter.name: parameter.annotation for parameter in _parameters}

@@ -1,0 +1,62 @@
+"""A data set as a model will see it in training: sample pictures, and the truths that the model has no place for."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from fastdet.data import DetectionDataset, Split
+from fastdet.drawing import draw_boxes, save_picture, tile
+from fastdet.errors import FastdetError
+from fastdet.models import SSD300, YOLOv1
+from fastdet.training.recipes import AUGMENTATIONS
+
+_SAMPLE_SIDE = 400
+_CAUSES = {
+    "ssd300": "too small or thin for every prior",
+    "yolov1": "in a cell that another truth owns; a larger --grid-size has room for more",
+}
+
+
+class Unrepresentable(NamedTuple):
+    model: str
+    boxes: int
+    out_of: int
+
+    def __str__(self) -> str:
+        text = f"{self.model} cannot represent {self.boxes:,} of the {self.out_of:,} training boxes"
+        return f"{text}: they are {_CAUSES[self.model]}" if self.boxes else text
+
+
+def count_unrepresentable(
+    split: Split, model: str = "ssd300", *, backbone: str | None = None, grid_size: int = 7
+) -> Unrepresentable:
+    """Counts, before augmentation, and for SSD300 with its priors fitted to the split as in default training."""
+    if model not in _CAUSES:
+        raise FastdetError(f"model must be one of {', '.join(_CAUSES)}; got {model!r}")
+    boxes = torch.from_numpy(split.normalized_boxes[~split.ignore])
+    if model == "ssd300":
+        ssd = SSD300(1, backbone or "vgg16")
+        ssd.fit_priors(boxes)
+        count = ssd.unrepresentable(boxes[None], torch.zeros(1, len(boxes), dtype=torch.int64))
+    else:
+        yolo = YOLOv1(1, "tiny", grid_size=grid_size)  # only the grid matters
+        per_image = boxes.split(np.bincount(split.image_indices[~split.ignore]).tolist()) if len(boxes) else ()
+        count = sum(yolo.unrepresentable(own[None], torch.zeros(1, len(own), dtype=torch.int64)) for own in per_image)
+    return Unrepresentable(model, count, len(boxes))
+
+
+def draw_samples(
+    split: Split, path: str | os.PathLike[str], *, augmentation: str = "none", count: int = 16, seed: int = 0
+) -> None:
+    """Saves a sheet of random images with the boxes that training would use. `augmentation` is as in training."""
+    if augmentation not in AUGMENTATIONS:
+        raise FastdetError(f"augmentation must be one of {', '.join(map(str, AUGMENTATIONS))}; got {augmentation!r}")
+    samples = DetectionDataset(split, _SAMPLE_SIDE, AUGMENTATIONS[augmentation], seed)
+    pictures = []
+    for index in np.random.default_rng(seed).permutation(len(split))[:count].tolist():
+        image, boxes, labels = samples[0, index]
+        pictures.append(draw_boxes(image.permute(1, 2, 0).numpy(), boxes * _SAMPLE_SIDE, labels, split.classes))
+    save_picture(tile(pictures), Path(path))
