@@ -18,7 +18,7 @@ NAMESPACE = "fastdet_emulated"
 
 
 def build(folder):
-    sources = [*HERE.glob("*.[hc]*"), *CSRC.glob("*.h"), *CSRC.glob("cuda/*.cuh")]
+    sources = [*HERE.glob("*.h"), *HERE.glob("*.cpp"), *CSRC.glob("*.h"), *CSRC.glob("cuda/*.cuh")]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(sources))).hexdigest()
     library, torch_folder = folder / f"{digest[:16]}.so", Path(torch.__file__).parent
     with FileLock(folder / "lock"):

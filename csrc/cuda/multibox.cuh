@@ -1,0 +1,178 @@
+// SSD's loss in three launches and its gradient in one.
+//
+// The first reads the logits once for each prior's background loss, while other blocks of the same launch match priors
+// by threshold. The second gives each image a block, which finishes the matching, mines, and sums the few priors that
+// count. The third adds up the images. The gradient is a fill with zeros that reads logits only for those few priors.
+#pragma once
+
+#include "matching.cuh"
+#include "mining.cuh"
+#include "softmax.cuh"
+
+namespace fastdet::cuda {
+
+// Kept apart, so that large logits cancel exactly in a cross-entropy.
+template <class T>
+struct LogSumExp {
+  T peak, log_sum;
+
+  __device__ T cross_entropy(T logit) const { return (peak - logit) + log_sum; }
+};
+
+template <class T>
+struct MultiboxScratch {
+  T* background_loss;          // [batch, priors]
+  LogSumExp<T>* log_sum_exps;  // [batch, priors]
+  Sums* image_sums;            // [batch]
+};
+
+enum MultiboxSum { kLocalization, kConfidence, kPositives, kBadLabels };
+
+// What a positive prior got wrong, and the column of the logits that it should favour.
+template <class T>
+struct Positive {
+  Centred<T> error;
+  int column;
+};
+
+template <class T, class S>
+__device__ inline Positive<T> read_positive(const SsdOutputs<T, S>& outputs, const Truths<T>& truths, int64_t image,
+                                            int prior, int role) {
+  const int64_t truth = image * truths.count + role, label = truths.labels[truth];
+  const Centred<T> wanted = encode(load(truths.boxes + truth), load(outputs.priors + prior), outputs.variances);
+  const Centred<T> got = load_offsets<T>(outputs.offsets, image * outputs.prior_count + prior);
+  return {{got.x - wanted.x, got.y - wanted.y, got.w - wanted.w, got.h - wanted.h},
+          is_bad_label(label, outputs.columns - 1) ? 0 : int(label) + 1};
+}
+
+template <class T, class S>
+__global__ void __launch_bounds__(kBlock) multibox_prior_kernel(SsdOutputs<T, S> outputs, MatchPlan<T> plan,
+                                                                MultiboxScratch<T> scratch, int32_t* roles, int lanes) {
+  if (blockIdx.x < plan.blocks()) return match_by_threshold(plan, roles);
+  const int64_t row = (global_thread() - plan.blocks() * kBlock) >> (__ffs(lanes) - 1);
+  const bool present = row < outputs.batch * outputs.prior_count;
+  const S* logits = outputs.logits + (present ? row * outputs.columns : 0);
+  const Softmax<T> softmax = row_softmax<T>(logits, present ? int(outputs.columns) : 0, lanes);
+  if (!present || (lane() & (lanes - 1))) return;
+  const LogSumExp<T> total{softmax.peak, logarithm(softmax.sum)};
+  store(scratch.log_sum_exps + row, total);
+  scratch.background_loss[row] = total.cross_entropy(T(logits[0]));
+}
+
+template <class T, class S>
+__global__ void __launch_bounds__(kImageBlock)
+    multibox_image_kernel(SsdOutputs<T, S> outputs, MatchPlan<T> plan, MultiboxScratch<T> scratch, int32_t* all_roles,
+                          double ratio) {
+  give_each_truth_a_prior(plan, all_roles);
+  __syncthreads();
+
+  const int count = int(outputs.prior_count);
+  const int64_t image = blockIdx.x, first = image * count;
+  const T* background_loss = scratch.background_loss + first;
+  int32_t* roles = all_roles + first;
+  const auto rank_at = [=](int prior) {
+    const Rank<T> rank = rank_of(background_loss[prior], prior);
+    return roles[prior] >= 0 ? 0 : rank;
+  };
+  Sums sums{};
+  mine<T>(count, rank_at, ratio, [&](int prior, bool, bool mined) {
+    if (mined) roles[prior] = kMinedNegative, sums.values[kConfidence] += background_loss[prior];
+  });
+  for (int prior = threadIdx.x; prior < count; prior += kImageBlock) {
+    if (roles[prior] < 0) continue;
+    const auto [error, column] = read_positive(outputs, plan.truths, image, prior, roles[prior]);
+    const T logit = T(outputs.logits[(first + prior) * outputs.columns + column]);
+    sums.values[kLocalization] += (smooth_l1(error.x) + smooth_l1(error.y)) + (smooth_l1(error.w) + smooth_l1(error.h));
+    sums.values[kConfidence] += load(scratch.log_sum_exps + first + prior).cross_entropy(logit);
+    sums.values[kPositives] += 1;
+  }
+  for (int truth = threadIdx.x; truth < plan.truths.count; truth += kImageBlock) {
+    sums.values[kBadLabels] += is_bad_label(plan.truths.labels[image * plan.truths.count + truth], outputs.columns - 1);
+  }
+  sums = block_sum(sums);
+  if (threadIdx.x == 0) scratch.image_sums[image] = sums;
+}
+
+template <class T>
+__global__ void multibox_total_kernel(const Sums* image_sums, int64_t batch, T* localization, T* confidence,
+                                      T* normalizer) {
+  const Sums sums = block_total(image_sums, batch);
+  if (threadIdx.x != 0) return;
+  const double divisor = sums.values[kBadLabels] > 0 ? NAN : larger(sums.values[kPositives], 1.0);
+  *localization = T(sums.values[kLocalization] / divisor);
+  *confidence = T(sums.values[kConfidence] / divisor);
+  *normalizer = T(divisor);
+}
+
+template <class T, class S>
+void solve(Device& device, const MultiboxLoss<T, S>& problem) {
+  const SsdOutputs<T, S>& outputs = problem.outputs;
+  const int64_t rows = outputs.batch * outputs.prior_count;
+  const int lanes = lanes_per_row(outputs.columns);
+  const MatchPlan<T> plan(device, problem.matching);
+  const MultiboxScratch<T> scratch{device.allocate<T>(rows), device.allocate<LogSumExp<T>>(rows),
+                                   device.allocate<Sums>(outputs.batch)};
+  device.launch(multibox_prior_kernel<T, S>, plan.blocks() + divide_up(rows * lanes, kBlock), kBlock, outputs, plan,
+                scratch, problem.roles, lanes);
+  device.launch(multibox_image_kernel<T, S>, outputs.batch, kImageBlock, outputs, plan, scratch, problem.roles,
+                problem.ratio);
+  device.launch(multibox_total_kernel<T>, 1, kWarp, scratch.image_sums, outputs.batch, problem.localization,
+                problem.confidence, problem.normalizer);
+}
+
+// Zeroes `count` values at an aligned address with the whole warp.
+template <class S>
+__device__ inline void warp_fill_zeros(S* values, int64_t count) {
+  constexpr int kPerVector = kVectorBytes / sizeof(S);
+  const int64_t vectors = count / kPerVector;
+  for (int64_t index = lane(); index < vectors; index += kWarp)
+    store(reinterpret_cast<Box<float>*>(values) + index, {});
+  if (vectors * kPerVector + lane() < count) values[vectors * kPerVector + lane()] = S(0.0f);
+}
+
+// A warp takes kWarp rows: first one each, then a group of lanes per row that has a gradient.
+template <class T, class S>
+__global__ void __launch_bounds__(kBlock) multibox_backward_kernel(MultiboxLossBackward<T, S> problem, int lanes) {
+  const SsdOutputs<T, S>& outputs = problem.outputs;
+  const int64_t rows = outputs.batch * outputs.prior_count, row = global_thread(), first = row - lane();
+  if (first >= rows) return;
+  const int columns = int(outputs.columns), role = row < rows ? problem.roles[row] : kUnused;
+  const T offsets_scale = *problem.localization_gradient / *problem.normalizer;
+  const T logits_scale = *problem.confidence_gradient / *problem.normalizer;
+  warp_fill_zeros(problem.logits_gradient + first * columns, smaller<int64_t>(kWarp, rows - first) * columns);
+
+  int own_target = role == kMinedNegative ? 0 : -1;
+  Centred<S> slopes{};
+  if (role >= 0 && role < problem.truths.count) {
+    const auto [error, column] =
+        read_positive(outputs, problem.truths, row / outputs.prior_count, int(row % outputs.prior_count), role);
+    const auto slope = [=](T value) { return S(smooth_l1_slope(value) * offsets_scale); };
+    slopes = {slope(error.x), slope(error.y), slope(error.w), slope(error.h)};
+    own_target = column;
+  }
+  if (row < rows) store(reinterpret_cast<Centred<S>*>(problem.offsets_gradient) + row, slopes);
+  __syncwarp();
+
+  for (unsigned waiting = vote(own_target >= 0); waiting;) {
+    int source = -1;
+    for (int group_start = 0; group_start < kWarp && waiting; group_start += lanes, waiting &= waiting - 1) {
+      if (group_start == (lane() & -lanes)) source = __ffs(waiting) - 1;
+    }
+    const int target = from_lane(own_target, larger(source, 0)), width = source < 0 ? 0 : columns;
+    const int64_t start = (first + larger(source, 0)) * columns;
+    const Softmax<T> softmax = row_softmax<T>(outputs.logits + start, width, lanes);
+    for (int column = lane() & (lanes - 1); column < width; column += lanes) {
+      const T error = softmax.probability(T(outputs.logits[start + column])) - T(column == target);
+      problem.logits_gradient[start + column] = S(error * logits_scale);
+    }
+  }
+}
+
+template <class T, class S>
+void solve(Device& device, const MultiboxLossBackward<T, S>& problem) {
+  const SsdOutputs<T, S>& outputs = problem.outputs;
+  device.launch(multibox_backward_kernel<T, S>, divide_up(outputs.batch * outputs.prior_count, kBlock), kBlock, problem,
+                lanes_per_row(outputs.columns));
+}
+
+}  // namespace fastdet::cuda
