@@ -40,6 +40,12 @@ struct Variances {
   T centre, size;
 };
 
+// The CPU kernels specialise these two for their vector types.
+template <class T>
+FASTDET_INLINE T exponential(T value);
+template <class T>
+FASTDET_INLINE T logarithm(T value);
+
 FASTDET_INLINE float exponential(float value) { return expf(value); }
 FASTDET_INLINE double exponential(double value) { return exp(value); }
 FASTDET_INLINE float logarithm(float value) { return logf(value); }
@@ -120,30 +126,36 @@ FASTDET_INLINE bool is_object(const Box<T>& box, int64_t label) {
 
 FASTDET_INLINE bool is_bad_label(int64_t label, int64_t classes) { return label < -1 || label >= classes; }
 
-template <class T>
-FASTDET_INLINE Centred<T> encode(const Box<T>& box, const Centred<T>& prior, Variances<T> variances) {
+// Lanes.
+template <class T, class Scalar>
+FASTDET_INLINE Centred<T> encode(const Box<T>& box, const Centred<T>& prior, Variances<Scalar> variances) {
+  const T least = T{} + Scalar(kMinSizeRatio);
   return {((box.x1 + box.x2) / 2 - prior.x) / (variances.centre * prior.w),
           ((box.y1 + box.y2) / 2 - prior.y) / (variances.centre * prior.h),
-          logarithm(at_least((box.x2 - box.x1) / prior.w, T(kMinSizeRatio))) / variances.size,
-          logarithm(at_least((box.y2 - box.y1) / prior.h, T(kMinSizeRatio))) / variances.size};
+          logarithm(at_least((box.x2 - box.x1) / prior.w, least)) / variances.size,
+          logarithm(at_least((box.y2 - box.y1) / prior.h, least)) / variances.size};
 }
 
-template <class T>
-FASTDET_INLINE Box<T> decode(const Centred<T>& offsets, const Centred<T>& prior, Variances<T> variances) {
+// Lanes.
+template <class T, class Scalar>
+FASTDET_INLINE Box<T> decode(const Centred<T>& offsets, const Centred<T>& prior, Variances<Scalar> variances) {
+  const T most = T{} + Scalar(kMaxLogScale);
   return corners<T>({prior.x + offsets.x * variances.centre * prior.w, prior.y + offsets.y * variances.centre * prior.h,
-                     prior.w * exponential(at_most(offsets.w * variances.size, T(kMaxLogScale))),
-                     prior.h * exponential(at_most(offsets.h * variances.size, T(kMaxLogScale)))});
+                     prior.w * exponential(at_most(offsets.w * variances.size, most)),
+                     prior.h * exponential(at_most(offsets.h * variances.size, most))});
 }
 
+// Lanes.
 template <class T>
 FASTDET_INLINE T smooth_l1(T error) {
   const T size = error < 0 ? -error : error;
-  return size < 1 ? error * error / 2 : size - T(0.5);
+  return size < 1 ? error * error / 2 : size - 0.5f;
 }
 
+// Lanes.
 template <class T>
 FASTDET_INLINE T smooth_l1_slope(T error) {
-  return at_most(at_least(error, T(-1)), T(1));
+  return at_most(at_least(error, T{} - 1), T{} + 1);
 }
 
 // How many negatives an image with this many positives mines.

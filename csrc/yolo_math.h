@@ -34,9 +34,10 @@ FASTDET_INLINE Box<T> yolo_box(const Centred<T>& slots, T column, T row, T cells
   return corners<T>({(column + slots.x) / cells, (row + slots.y) / cells, slots.w * slots.w, slots.h * slots.h});
 }
 
+// Lanes.
 template <class T>
 FASTDET_INLINE T yolo_score(T confidence, T class_value) {
-  return at_most(at_least(confidence, T(0)), T(1)) * at_most(at_least(class_value, T(0)), T(1));
+  return at_most(at_least(confidence, T{}), T{} + 1) * at_most(at_least(class_value, T{}), T{} + 1);
 }
 
 template <class T>

@@ -1,0 +1,196 @@
+// From a Scene to its detections. One pass over the scores notes only each row's best. Candidates are then drawn in
+// bands of falling score, each from just the rows that reach it, and are sorted, decoded and suppressed band by band
+// until the image is full. So an untrained network, whose every score passes, costs little more than a trained one.
+#include "detection.h"
+#include "nms.h"
+#include "ordering.h"
+
+namespace fastdet::FASTDET_ISA {
+namespace {
+
+// The first band spans this many rows for each detection wanted, and each later one several times as many as the last,
+// which keeps the cost of revisiting rows to a fraction of the whole.
+constexpr int64_t kFirstBandRowsPerDetection = 2, kLeastBandRows = 64, kBandGrowth = 4;
+
+template <class T>
+int64_t rating_cycles(const Scene<T>& scene) {
+  return 2 + divide_up(3 * scene.classes, kLanes<T>);
+}
+
+// One thread's working memory.
+template <class T>
+class Detector {
+ public:
+  Detector(const Scene<T>& scene, const Detections<T>& options)
+      : scene_(scene),
+        options_(options),
+        tile_(scene.classes + 1),
+        best_(scene.rows),
+        live_keys_(scene.rows),
+        live_rows_(scene.rows),
+        list_(scene.rows),
+        taken_(scene.classes) {}
+
+  void detect(int64_t image) {
+    image_ = image, kept_ = 0, open_classes_ = scene_.classes;
+    fill<int64_t>(taken_, scene_.classes, 0);
+    const int64_t live = find_live_rows();
+    const Key lowest = order_key(options_.score_threshold) + 1;
+    Key ceiling = order_key(kInfinity<T>);
+    int64_t span = at_least(kFirstBandRowsPerDetection * at_most(options_.capacity, live), kLeastBandRows);
+    for (; live > 0 && kept_ < options_.capacity && open_classes_ > 0 && ceiling >= lowest; span *= kBandGrowth) {
+      const Key floor =
+          span < live ? cut_highest<Key>(live_keys_, reinterpret_cast<Key*>(+list_), live, span).key : lowest;
+      if (floor > ceiling) continue;
+      settle(draw_band(live, floor, ceiling));
+      ceiling = floor - 1;
+    }
+  }
+
+  // Writes the image's detections, and returns their number.
+  int64_t write(int64_t first) const {
+    for (int64_t index = 0; index < kept_; ++index) {
+      options_.boxes[first + index] = boxes_[index], options_.scores[first + index] = scores_[index];
+      options_.labels[first + index] = labels_[index], options_.indices[first + index] = rows_[index];
+    }
+    return kept_;
+  }
+
+ private:
+  using Key = OrderKey<T>;
+  static constexpr int kStep = kLanes<T>;
+
+  // Lists the rows that have a candidate, with the keys of their best scores.
+  int64_t find_live_rows() {
+    const int64_t rows = scene_.rows;
+    parallel_for(rows, rating_cycles(scene_), [&](int64_t begin, int64_t end) {
+      if (begin == 0) return scene_.rate_rows(image_, begin, end, tile_, best_);
+      scene_.rate_rows(image_, begin, end, Buffer<Lanes<T>>(scene_.classes + 1), best_);
+    });
+    const T *best = best_, threshold = options_.score_threshold;
+    Key* keys = live_keys_;
+    Integer<T>* numbers = live_rows_;
+    int64_t live = 0;
+    for (int64_t first = 0; first < rows; first += kStep) {
+      const LaneSet lanes = lanes_where(load(best + first) > threshold) & first_lanes<T>(rows - first);
+      store_packed(keys + live, order_keys<T>(load(best + first)), lanes);
+      store_packed(numbers + live, lane_numbers<Integer<T>>() + Integer<T>(first), lanes);
+      live += size_of(lanes);
+    }
+    return live;
+  }
+
+  // Fills `band_` with the candidates whose keys are in floor..ceiling, best first, and counts them. An entry's index
+  // is row * classes + class.
+  int64_t draw_band(int64_t live, Key floor, Key ceiling) {
+    int64_t listed = 0, count = 0;
+    for (int64_t first = 0; first < live; first += kStep) {
+      const LaneSet lanes = lanes_where(load(live_keys_ + first) >= floor) & first_lanes<T>(live - first);
+      store_packed(list_ + listed, load(live_rows_ + first), lanes);
+      listed += size_of(lanes);
+    }
+    const int64_t classes = scene_.classes, top_k = options_.top_k, *taken = taken_;
+    const T threshold = options_.score_threshold;
+    for (int64_t first = 0; first < listed; first += kStep) {
+      band_keys_.reserve(count + kStep * classes, count), band_indices_.reserve(count + kStep * classes, count);
+      Key *keys = band_keys_, *indices = band_indices_;
+      const Lanes<T>* scores = scene_.scores(image_, list_ + first, listed - first, tile_);
+      const Lanes<Key> origins = Lanes<Key>(load(list_ + first)) * Key(classes);
+      const LaneSet present = first_lanes<T>(listed - first);
+      for (int64_t label = 0; label < classes; ++label) {
+        if (taken[label] == top_k) continue;
+        const Lanes<Key> key = order_keys<T>(scores[label]);
+        const LaneSet lanes = lanes_where((scores[label] > threshold) & (key - floor <= ceiling - floor)) & present;
+        store_packed(keys + count, ~key, lanes);
+        store_packed(indices + count, origins + Key(label), lanes);
+        count += size_of(lanes);
+      }
+    }
+    band_.reserve(2 * count);
+    for (int64_t first = 0; first < count; first += kStep) {
+      store_entries<Key>(band_ + first, load(band_keys_ + first), load(band_indices_ + first));
+    }
+    sort<Key>(band_, band_ + count, count);
+    return count;
+  }
+
+  // Lets the band's candidates contend, after the detections so far, a share at a time: ties can make a band huge.
+  void settle(int64_t band_size) {
+    const uint32_t classes = scene_.classes;
+    const int64_t top_k = options_.top_k;
+    int64_t share = at_least(kBandGrowth * at_most(options_.capacity, band_size), kLeastBandRows);
+    for (int64_t next = 0; next < band_size && kept_ < options_.capacity && open_classes_ > 0; share *= kBandGrowth) {
+      const int64_t end = band_size - next < 2 * share ? band_size : next + share, room = kept_ + end - next;
+      boxes_.reserve(room, kept_), scores_.reserve(room, kept_), labels_.reserve(room, kept_),
+          rows_.reserve(room, kept_);
+      ranked_.reserve(room);
+      int64_t count = kept_;
+      for (; next < end; ++next) {
+        const uint32_t position = band_[next].index, row = position / classes, label = position % classes;
+        scores_[count] = from_order_key<T>(~band_[next].key), labels_[count] = label, rows_[count] = row;
+        const bool is_open = taken_[label] < top_k;
+        count += is_open;
+        open_classes_ -= is_open & ((taken_[label] += is_open) == top_k);
+      }
+      if (count == kept_) continue;
+      scene_.boxes(image_, rows_ + kept_, count - kept_, boxes_ + kept_);
+      for (int64_t index = 0; index < count; ++index) ranked_[index] = index;
+      const int64_t* groups = options_.class_agnostic || classes == 1 ? nullptr : +labels_;
+      const int64_t kept = suppress<T>(boxes_, groups, ranked_, count, options_.iou_threshold, options_.capacity);
+      for (; kept_ < kept; ++kept_) {
+        const uint32_t from = ranked_[kept_];
+        boxes_[kept_] = boxes_[from], scores_[kept_] = scores_[from];
+        labels_[kept_] = labels_[from], rows_[kept_] = rows_[from];
+      }
+    }
+  }
+
+  const Scene<T>& scene_;
+  const Detections<T>& options_;
+  int64_t image_ = 0, kept_ = 0, open_classes_ = 0;
+  Buffer<Lanes<T>> tile_;
+  Buffer<T> best_;
+  Buffer<Key> live_keys_;
+  Buffer<Integer<T>> live_rows_, list_;
+  Buffer<int64_t> taken_;  // by class, towards top_k
+  Buffer<Key> band_keys_, band_indices_;
+  Buffer<Entry<Key>> band_;
+  // The detections so far, then the candidates that contend next.
+  Buffer<Box<T>> boxes_;
+  Buffer<T> scores_;
+  Buffer<int64_t> labels_;
+  Buffer<Integer<T>> rows_;
+  Buffer<uint32_t> ranked_;
+};
+
+template <class T>
+void pad(const Detections<T>& detections, int64_t image, int64_t count) {
+  const int64_t first = image * detections.capacity + count, spare = detections.capacity - count;
+  detections.counts[image] = count;
+  fill<Box<T>>(detections.boxes + first, spare, {});
+  fill<T>(detections.scores + first, spare, 0);
+  fill<int64_t>(detections.labels + first, spare, -1);
+  fill<int64_t>(detections.indices + first, spare, -1);
+}
+
+}  // namespace
+
+template <class T>
+void detect(const Scene<T>& scene, const Detections<T>& detections) {
+  if (scene.rows == 0 || scene.classes == 0 || detections.top_k == 0 || detections.capacity == 0) {
+    for (int64_t image = 0; image < scene.batch; ++image) pad(detections, image, 0);
+    return;
+  }
+  parallel_for(scene.batch, 10'000 + scene.rows * rating_cycles(scene), [&](int64_t begin, int64_t end) {
+    Detector<T> detector(scene, detections);
+    for (int64_t image = begin; image < end; ++image) {
+      detector.detect(image);
+      pad(detections, image, detector.write(image * detections.capacity));
+    }
+  });
+}
+
+template void detect(const Scene<float>&, const Detections<float>&);
+template void detect(const Scene<double>&, const Detections<double>&);
+
+}  // namespace fastdet::FASTDET_ISA
