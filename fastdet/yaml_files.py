@@ -1,5 +1,6 @@
 """Safe reading of users' YAML files."""
 
+from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from fastdet.errors import FastdetError
 
 MAX_YAML_BYTES = 1 << 20
 MAX_YAML_DEPTH = 32
-MAX_YAML_VALUES = 200_000  # Counted with aliases written out, since a few lines of them can stand for billions.
+MAX_YAML_VALUES = 100_000  # Counted with aliases written out, since a few lines of them can stand for billions.
 
 
 def load_yaml(path: str | PathLike[str], *, as_text: bool = False) -> Any:
@@ -29,30 +30,47 @@ def load_yaml(path: str | PathLike[str], *, as_text: bool = False) -> Any:
     except OSError as error:
         raise FastdetError(f"{path}: cannot be read: {error.strerror}") from error
     # PyYAML lets the built-in errors escape from values that do not fit their tag, such as `!!bool maybe`.
-    except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError, OverflowError) as error:
         cause = " ".join(str(error).replace('in "<byte string>", ', "at ").split())
         raise FastdetError(f"{path}: is not usable YAML: {cause}") from error
 
 
+@dataclass
+class _OpenCollection:
+    start: yaml.CollectionStartEvent
+    values_before: int
+    children: int = 0
+    keys: set[str] = field(default_factory=set)
+
+    def add(self, event: yaml.NodeEvent) -> None:
+        is_key = isinstance(self.start, yaml.MappingStartEvent) and self.children % 2 == 0
+        self.children += 1
+        if is_key and isinstance(event, yaml.ScalarEvent):
+            if event.value in self.keys:  # PyYAML would silently keep the last.
+                raise ValueError(f"the key {event.value!r} appears twice")
+            self.keys.add(event.value)
+
+
 def _check_structure(content: bytes) -> None:
-    """Bound depth and size from the parser's events, before anything is built."""
+    """Judge tags, keys, depth and size from the parser's events, before anything is built."""
     values = 0
     anchor_sizes: dict[str | None, int] = {}
-    open_collections: list[tuple[str | None, int]] = []
+    stack: list[_OpenCollection] = []
     for event in yaml.parse(content, yaml.SafeLoader):
-        if isinstance(event, yaml.AliasEvent):
-            if any(event.anchor == anchor for anchor, _ in open_collections):
-                raise ValueError(f"the alias *{event.anchor} contains itself")
-            values += anchor_sizes.get(event.anchor, 1)
-        elif isinstance(event, yaml.ScalarEvent):
-            values += 1
-        elif isinstance(event, yaml.CollectionStartEvent):
-            open_collections.append((event.anchor, values))
-            values += 1
+        if (tag := getattr(event, "tag", None)) not in yaml.SafeLoader.yaml_constructors:
+            raise ValueError(f"the tag {tag!r} is not plain data")
+        if isinstance(event, yaml.NodeEvent):
+            if stack:
+                stack[-1].add(event)
+            values += anchor_sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        if isinstance(event, yaml.AliasEvent) and any(event.anchor == outer.start.anchor for outer in stack):
+            raise ValueError(f"the alias *{event.anchor} contains itself")
+        if isinstance(event, yaml.CollectionStartEvent):
+            stack.append(_OpenCollection(event, values - 1))
         elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, values_before = open_collections.pop()
-            anchor_sizes[anchor] = values - values_before
-        if len(open_collections) > MAX_YAML_DEPTH:
+            closed = stack.pop()
+            anchor_sizes[closed.start.anchor] = values - closed.values_before
+        if len(stack) > MAX_YAML_DEPTH:
             raise ValueError(f"it is nested deeper than the limit of {MAX_YAML_DEPTH} levels")
         if values > MAX_YAML_VALUES:
             raise ValueError(f"it holds more than the limit of {MAX_YAML_VALUES:,} values")

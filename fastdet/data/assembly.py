@@ -1,71 +1,140 @@
-"""From a reader's draft to records: open each image's header, put boxes in its pixels, and drop the empty ones."""
+"""From a reader's draft to records: check each image, put its boxes in its pixels, and drop the empty ones."""
 
 import json
+from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fastdet.data.draft import Draft
 from fastdet.data.files import progress
-from fastdet.data.images import ImageHeader, read_header
-from fastdet.data.problems import DatasetError
+from fastdet.data.images import ImageHeader, Orientation, inspect_image
+from fastdet.data.problems import DatasetError, excerpt
 from fastdet.data.records import PackedStrings, Split
 
 Boxes = NDArray[np.float64]
+Rows = NDArray[np.void]
+
+# Images are decoded whole until either budget is spent, which takes about a second; the rest show header and end.
+DECODED_IMAGES = 2000
+DECODED_PIXELS = 500_000_000
+
+# Tools disagree by a pixel on where an image ends, which is not worth a report.
+_UNREPORTED_OVERHANG = 2
+_MAX_COORDINATE = 1e9
+_UNREADABLE = ImageHeader(0, 0, Orientation())
 
 
 def build_records(draft: Draft) -> Split:
     """All the draft's images as one split. What was mended or is broken goes to `draft.problems`."""
-    headers = _inspect_images(draft)
-    objects = draft.objects[np.argsort(draft.objects["image"], kind="stable")]
-    objects = _drop(draft, objects, ~_has_area(objects["box"]), "is empty or inverted")
-    sizes = np.tile(headers[:, :2], 2)[objects["image"]]
-    boxes = objects["box"].copy()
-    if draft.coordinates == "fractions":
-        boxes *= sizes
-    elif draft.coordinates == "pixels from 1":
+    headers = list(_inspect_images(draft))
+    sizes = np.array([header[:2] for header in headers], dtype=np.int64).reshape(-1, 2)
+    rows = draft.objects[np.argsort(draft.objects["image"], kind="stable")]
+    rows = _valid_as_written(draft, rows)
+    rows = rows[sizes[rows["image"].astype(np.int64), 0] > 0]
+
+    limits = np.tile(sizes, 2)[rows["image"].astype(np.int64)]
+    boxes = rows["box"] * limits if draft.layout == "yolo" else rows["box"].copy()
+    if draft.layout == "voc":
         boxes[:, :2] -= 1
-    clipped = boxes.clip(0, sizes).astype(np.float32)
+    _fit_declared_sizes(draft, headers, rows, boxes)
+    clipped = boxes.clip(0, limits).astype(np.float32)
     inside = _has_area(clipped)
-    objects, clipped = _drop(draft, objects, ~inside, "lies outside its image"), clipped[inside]
-    box_areas = (clipped[:, 2:] - clipped[:, :2]).prod(axis=1)
+    _report_boxes(draft, rows[~inside], "lies outside its image; dropped")
+    overhangs = inside & (np.abs(boxes - clipped) > _UNREPORTED_OVERHANG).any(axis=1)
+    _report_boxes(draft, rows[overhangs], "reaches past its image; clipped")
+    rows, clipped = rows[inside], clipped[inside]
+
     ids = (index + 1 if image.image_id is None else image.image_id for index, image in enumerate(draft.images))
+    has_own_area = (rows["area"] > 0) & (rows["area"] < _MAX_COORDINATE)
     return Split(
         classes=tuple(draft.classes.names),
         category_ids=None,
         paths=PackedStrings.pack(image.path for image in draft.images),
         image_ids=PackedStrings.pack(map(json.dumps, ids)),
-        widths=headers[:, 0].copy(),
-        heights=headers[:, 1].copy(),
-        offsets=np.searchsorted(objects["image"], np.arange(len(draft.images) + 1)),
+        widths=sizes[:, 0].copy(),
+        heights=sizes[:, 1].copy(),
+        offsets=np.searchsorted(rows["image"], np.arange(len(draft.images) + 1)),
         boxes=clipped,
-        labels=objects["label"].copy(),
-        ignore=objects["difficult"] | objects["crowd"],
-        crowd=objects["crowd"].copy(),
-        area=np.where(objects["area"] > 0, objects["area"], box_areas).astype(np.float32),
+        labels=rows["label"].astype(np.int64),
+        ignore=(rows["ignore"] + rows["crowd"]) > 0,
+        crowd=rows["crowd"] > 0,
+        area=np.where(has_own_area, rows["area"], (clipped[:, 2:] - clipped[:, :2]).prod(axis=1)).astype(np.float32),
     )
 
 
-def _inspect_images(draft: Draft) -> NDArray[np.int64]:
-    headers = []
-    for image in progress(draft.images, "Checking images"):
+def _inspect_images(draft: Draft) -> Iterator[ImageHeader]:
+    pixels = 0
+    for count, image in enumerate(progress(draft.images, "Checking images")):
         try:
-            headers.append(read_header(image.path))
+            header = inspect_image(image.path, decode=count < DECODED_IMAGES and pixels < DECODED_PIXELS)
         except DatasetError as error:
             draft.problems += error.problems
-            headers.append(ImageHeader(1 << 30, 1 << 30, 1))
-    return np.array(headers, dtype=np.int64).reshape(-1, 3)
+            header = _UNREADABLE
+        pixels += header.width * header.height
+        yield header
+
+
+def _valid_as_written(draft: Draft, rows: Rows) -> Rows:
+    finite = np.asarray((np.abs(rows["box"]) < _MAX_COORDINATE).all(axis=1))
+    _report_boxes(draft, rows[~finite], "has a coordinate that is not a usable number", fatal=True)
+    valid = finite & _has_area(rows["box"])
+    _report_boxes(draft, rows[finite & ~valid], "is empty or inverted; dropped")
+    rows = rows.compress(valid)
+    if draft.layout != "yolo" and len(rows) and rows["box"].max() < 1.5 and (rows["box"] % 1).any():
+        _report_boxes(draft, rows[:1], "is in fractions of the image, like all others; pixels are needed", fatal=True)
+    return rows
+
+
+def _fit_declared_sizes(draft: Draft, headers: list[ImageHeader], rows: Rows, boxes: Boxes) -> None:
+    """Where an annotation declares another size than the upright image has, move its boxes onto that image."""
+    offsets = np.searchsorted(rows["image"], np.arange(len(headers) + 1))
+    for index, (image, header) in enumerate(zip(draft.images, headers, strict=True)):
+        real, declared = (header.width, header.height), image.declared_size
+        if declared == real or header is _UNREADABLE or not all(1 <= side < _MAX_COORDINATE for side in declared):
+            continue
+        own = slice(offsets[index], offsets[index + 1])
+        if header.orientation.transpose and declared == real[::-1]:
+            boxes[own] = _turn_upright(boxes[own], header)
+            outcome = "boxes turned with its EXIF orientation"
+        elif _drawn_before_resizing(boxes[own], declared, real):
+            boxes[own] *= np.tile(np.divide(real, declared), 2)
+            rows["area"][own] = np.nan
+            outcome = "boxes scaled to it"
+        else:
+            outcome = "boxes kept as written"
+        sizes = f"declares {declared[0]:g}x{declared[1]:g}, but {image.path} is {real[0]}x{real[1]}"
+        draft.report(image.annotation_file, f"{sizes}; {outcome}")
+
+
+def _turn_upright(boxes: Boxes, header: ImageHeader) -> Boxes:
+    turned = boxes[:, [1, 0, 3, 2]]
+    if header.orientation.flip_x:
+        turned[:, [0, 2]] = header.width - turned[:, [2, 0]]
+    if header.orientation.flip_y:
+        turned[:, [1, 3]] = header.height - turned[:, [3, 1]]
+    return turned
+
+
+def _drawn_before_resizing(boxes: Boxes, declared: tuple[float, float], real: tuple[int, int]) -> bool:
+    """Whether the image was resized after labelling, rather than its size written down wrongly."""
+    extent = boxes[:, 2:].max(axis=0, initial=0) - _UNREPORTED_OVERHANG
+    if declared == real[::-1] or (extent > declared).any():
+        return False
+    same_shape = abs(declared[0] * real[1] / (declared[1] * real[0]) - 1) < 0.01
+    return same_shape or bool((extent > real).any())
 
 
 def _has_area(boxes: NDArray[np.floating]) -> NDArray[np.bool_]:
     return (boxes[:, 2] > boxes[:, 0]) & (boxes[:, 3] > boxes[:, 1])
 
 
-def _drop(draft: Draft, objects: NDArray[np.void], dropped: NDArray[np.bool_], cause: str) -> NDArray[np.void]:
-    for row in objects[dropped]:
-        image = draft.images[row["image"]]
-        corners = ", ".join(f"{value:g}" for value in row["box"])
+def _report_boxes(draft: Draft, rows: Rows, cause: str, *, fatal: bool = False) -> None:
+    for box, index, label, line in zip(
+        *(rows[name].tolist() for name in ("box", "image", "label", "line")), strict=True
+    ):
+        image = draft.images[int(index)]
+        corners = ", ".join(f"{value:g}" for value in box)
         place = "" if image.image_id is None else f" of image {image.image_id!r}"
-        box = f"the {draft.classes.names[row['label']]!r} box with corners ({corners}){place}"
-        draft.report(image.annotation_file, f"{box} {cause}; dropped", int(row["line"]) or None)
-    return objects[~dropped]
+        subject = f"the {excerpt(draft.classes.names[int(label)])} box with corners ({corners}){place}"
+        draft.report(image.annotation_file, f"{subject} {cause}", int(line) or None, fatal=fatal)

@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Iterable
 
 from fastdet.data.problems import DatasetError
+from fastdet.errors import FastdetError
 from fastdet.yaml_files import load_yaml
 
 
@@ -18,15 +19,25 @@ class ClassNames:
 
     def __init__(self, names: Iterable[str] = ()) -> None:
         self.names: list[str] = []
-        self._labels: dict[str, int] = {}
+        self._labels: dict[str, int] = {}  # by class key, and by each spelling seen
         for name in names:
             self.label(name)
 
     def label(self, name: str) -> int:
-        label = self._labels.setdefault(class_key(name), len(self.names))
-        if label == len(self.names):
-            self.names.append(" ".join(name.split()))
-        return label
+        if name not in self._labels:
+            self._labels[name] = self._labels.setdefault(class_key(name), len(self.names))
+            if self._labels[name] == len(self.names):
+                self.names.append(unicodedata.normalize("NFC", " ".join(name.split())))
+        return self._labels[name]
+
+
+def load_yaml_mapping(file: str) -> dict[str, object]:
+    """A YAML file's top-level keys, with every scalar as it was written. Anything but a mapping has none."""
+    try:
+        content = load_yaml(file, as_text=True)
+    except FastdetError as error:
+        raise DatasetError.in_file(file, str(error).removeprefix(f"{file}: ")) from error
+    return content if isinstance(content, dict) else {}
 
 
 def names_by_id(value: object, file: str, key: str) -> dict[int, str]:
@@ -44,8 +55,7 @@ def names_by_id(value: object, file: str, key: str) -> dict[int, str]:
 def read_class_names(path: str | os.PathLike[str]) -> tuple[str, ...]:
     """The class names under the key `classes` of a YAML file, in order."""
     file = os.fspath(path)
-    content = load_yaml(file, as_text=True)
-    names = names_by_id(content.get("classes") if isinstance(content, dict) else None, file, "classes")
+    names = names_by_id(load_yaml_mapping(file).get("classes"), file, "classes")
     classes = ClassNames()
     for position, name in enumerate(names.values()):
         if classes.label(name) != position:

@@ -1,29 +1,29 @@
-"""What a reader found, as written, and the checks that turn it into the records that every layout shares."""
+"""What a reader found, as written, before the checks that every layout shares."""
 
+import math
+import os
+from array import array
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fastdet.data.class_names import ClassNames
+from fastdet.data.files import group_by_folder
 from fastdet.data.problems import DatasetError, Problem
+from fastdet.data.split_names import STANDARD_SPLITS, split_rank
 
-# One row per object. `line` is 0 and `area` NaN where the layout has none.
+Layout = Literal["voc", "coco", "yolo"]
+
+# One row per object, all float64 so that rows can be appended to a flat buffer. A line of 0 means none.
 OBJECT_ROW = np.dtype(
-    [
-        ("image", "i8"),
-        ("box", "f8", 4),
-        ("label", "i8"),
-        ("difficult", "?"),
-        ("crowd", "?"),
-        ("area", "f8"),
-        ("line", "i8"),
-    ]
+    [("box", "f8", 4), *((name, "f8") for name in ("image", "label", "line", "ignore", "crowd", "area"))]
 )
+
+_NAMES_PER_FOLDER = 5
 
 
 class DraftImage(NamedTuple):
@@ -33,27 +33,53 @@ class DraftImage(NamedTuple):
     image_id: int | str | None = None
 
 
-@dataclass
 class Draft:
-    """Readers fill this in, and leave opening the images and judging the boxes to `build_records`."""
+    """Readers fill this in, and leave opening the images and judging the boxes to `build_records`.
 
-    coordinates: Literal["pixels", "pixels from 1", "fractions"]
-    classes: ClassNames = field(default_factory=ClassNames)
-    images: list[DraftImage] = field(default_factory=list)
-    objects: NDArray[np.void] = field(default_factory=lambda: np.empty(0, OBJECT_ROW))
-    members: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
-    category_ids: dict[str, tuple[int | str | None, ...]] = field(default_factory=dict)
-    problems: list[Problem] = field(default_factory=list)
+    Boxes are corners in the layout's own units: pixels from 1 for VOC, pixels for COCO, fractions for YOLO.
+    """
 
-    def add_image(self, image: DraftImage, *splits: str) -> int:
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self.classes = ClassNames()
+        self.images: list[DraftImage] = []
+        self.members: dict[str, list[int]] = defaultdict(list)
+        self.category_ids: dict[str, dict[int, int | str]] = {}  # by split, then by label
+        self.problems: list[Problem] = []
+        self._objects = array("d")
+
+    @property
+    def objects(self) -> NDArray[np.void]:
+        """A writable view of the rows."""
+        return np.frombuffer(self._objects, OBJECT_ROW)
+
+    def add_image(self, image: DraftImage, splits: Iterable[str]) -> int:
         index = len(self.images)
         self.images.append(image)
-        for split in splits:
-            self.members[split].append(index)
+        self.add_to_splits(index, splits)
         return index
+
+    def add_to_splits(self, image: int, splits: Iterable[str]) -> None:
+        for split in splits:
+            self.members[split].append(image)
+
+    def add_object(self, image: int, box: Sequence[float], label: int, line: int, difficult: bool = False) -> None:
+        self._objects.fromlist([*box, image, label, line, difficult, False, math.nan])
+
+    def add_objects(self, rows: NDArray[np.void]) -> None:
+        self._objects.frombytes(rows.tobytes())
 
     def report(self, file: str, cause: str, line: int | None = None, *, fatal: bool = False) -> None:
         self.problems.append(Problem(file, cause, line, fatal))
+
+    def report_skipped(self, paths: Iterable[str], cause: str) -> None:
+        """One problem per file, or per folder where that would be a long list."""
+        for folder, files in group_by_folder(paths).items():
+            if len(files) <= _NAMES_PER_FOLDER:
+                self.problems += [Problem(file, f"{cause}; skipped") for file in files]
+            else:
+                names = ", ".join(map(os.path.basename, files[:_NAMES_PER_FOLDER]))
+                self.report(folder, f"each of {len(files):,} images ({names}, ...) {cause}; skipped")
 
     @contextmanager
     def collecting_errors(self) -> Iterator[None]:
@@ -63,12 +89,19 @@ class Draft:
         except DatasetError as error:
             self.problems += error.problems
 
-    def split_members(self) -> dict[str, NDArray[np.int64]]:
-        """Each split's images. Those of no split are `all` if there is no other, and else `unlisted`."""
-        members = {name: np.unique(indices) for name, indices in self.members.items() if indices}
-        listed = np.zeros(len(self.images), dtype=bool)
-        for indices in members.values():
-            listed[indices] = True
-        name = "unlisted" if members else "all"
-        listed[members.get(name, [])] = False
-        return members if listed.all() else {**members, name: np.flatnonzero(~listed)}
+    def settle_splits(self, splits_by_image: Mapping[str, Sequence[str]]) -> dict[str, Sequence[str]]:
+        """Give the images of no split their place, and order all with training images first."""
+        rest = split_for_the_rest({name for names in splits_by_image.values() for name in names})
+        if rest is None:
+            self.report_skipped((image for image, names in splits_by_image.items() if not names), "is in no split")
+        settled = {image: names or [rest or ""] for image, names in splits_by_image.items() if names or rest}
+        return dict(sorted(settled.items(), key=lambda item: (min(map(split_rank, item[1])), item[0])))
+
+
+def split_for_the_rest(named_splits: set[str]) -> str | None:
+    """The split of the images that no list, folder or file name places. Beside a training split they have none."""
+    if not named_splits:
+        return "all"
+    if named_splits & {"train", "trainval"}:
+        return None
+    return "train" if named_splits <= set(STANDARD_SPLITS) else "unlisted"

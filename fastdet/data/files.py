@@ -5,17 +5,24 @@ import stat
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
-from typing import TypeVar
+from typing import BinaryIO, TypeVar
 
 from tqdm import tqdm
 
 from fastdet.data.problems import DatasetError
-from fastdet.data.splits import standard_split
+from fastdet.data.split_names import exact_split, mentioned_split
 
-IMAGE_SUFFIXES = frozenset({".bmp", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"})
-MAX_FOLDER_DEPTH = 16
-MAX_TEXT_BYTES = 256 << 20
+IMAGE_SUFFIXES = frozenset(
+    {".avif", ".bmp", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+)
+MAX_FOLDER_DEPTH = 32
+MAX_ANNOTATION_BYTES = 16 << 20  # of a file that describes one image
+MAX_LIST_BYTES = 256 << 20
+
+# Hidden files and the litter of archives and file systems.
+_SKIPPED_PREFIXES = (".", "__MACOSX", "lost+found")
 
 Item = TypeVar("Item")
 
@@ -25,31 +32,36 @@ def progress(items: Iterable[Item], description: str) -> Iterable[Item]:
     return tqdm(items, description, leave=False, disable=None, delay=1, unit=" files")
 
 
-def read_bytes(path: str, limit: int) -> bytes:
+@contextmanager
+def open_within(path: str, limit: int) -> Iterator[BinaryIO]:
+    """Open a regular file of at most `limit` bytes."""
     try:
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):
             raise DatasetError.in_file(path, "is not a file")
         if status.st_size > limit:
             raise DatasetError.in_file(path, f"is larger than the limit of {limit >> 20:,} MiB")
-        with open(path, "rb", buffering=0) as file:
-            return file.readall()
+        with open(path, "rb", buffering=4096) as file:
+            yield file
     except OSError as error:
         raise DatasetError.in_file(path, f"cannot be read: {error.strerror}") from error
 
 
-def read_text(path: str, limit: int = MAX_TEXT_BYTES) -> str:
+def read_bytes(path: str, limit: int) -> bytes:
+    with open_within(path, limit) as file:
+        return file.read()
+
+
+def read_lines(path: str, limit: int) -> list[tuple[int, str]]:
+    """The lines of a text file that are not blank, stripped, each with its number."""
     try:
-        return read_bytes(path, limit).decode("utf-8-sig")
+        text = read_bytes(path, limit).decode("utf-8-sig")
+        if "\0" in text:
+            raise DatasetError.in_file(path, "is not UTF-8 text; save it as UTF-8")
     except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise DatasetError.in_file(path, "is not UTF-8 text; save it as UTF-8", line) from error
-
-
-def read_lines(path: str, limit: int = MAX_TEXT_BYTES) -> list[tuple[int, str]]:
-    """The lines that are not blank, stripped, each with its number."""
-    lines = enumerate(read_text(path, limit).splitlines(), start=1)
-    return [(number, stripped) for number, line in lines if (stripped := line.strip())]
+        line_number = error.object.count(b"\n", 0, error.start) + 1
+        raise DatasetError.in_file(path, "is not UTF-8 text; save it as UTF-8", line_number) from error
+    return [(number, stripped) for number, line in enumerate(text.splitlines(), 1) if (stripped := line.strip())]
 
 
 def name_key(name: str) -> str:
@@ -57,71 +69,83 @@ def name_key(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
+# These three run several times per file, where `os.path` and `pathlib` would cost seconds on a large set.
+def folder_of(path: str) -> str:
+    return path.rpartition(os.sep)[0] or os.sep
+
+
 def stem(path: str) -> str:
     return path.rpartition(os.sep)[2].rpartition(".")[0]
 
 
-def folder_of(path: str) -> str:
-    return path.rpartition(os.sep)[0] or os.sep
+def suffix(name: str) -> str:
+    return name[name.rfind(".") :].lower()
+
+
+def group_by_folder(paths: Iterable[str]) -> dict[str, list[str]]:
+    groups = defaultdict(list)
+    for path in paths:
+        groups[folder_of(path)].append(path)
+    return groups
 
 
 class FileTree:
     """Every visible file under a folder, as absolute paths in sorted order. Links are followed."""
 
-    def __init__(self, root: str) -> None:
+    def __init__(self, root: str, *, recursive: bool = True) -> None:
         self.root = root
         self._by_suffix: dict[str, list[str]] = defaultdict(list)
         self._split_of_folder: dict[str, str | None] = {}
-        self._walk(root, None, 0, set())
+        self._visited: set[tuple[str, str | None]] = set()
+        self._real_root = os.path.join(os.path.realpath(root), "")
+        if recursive:
+            self._walk(root, split=None, depth=0, holds_everything=True)
+        else:
+            self._list(root)
 
     def files(self, *suffixes: str) -> list[str]:
-        return sorted(path for suffix in suffixes for path in self._by_suffix.get(suffix, ()))
+        return sorted(path for ending in suffixes for path in self._by_suffix.get(ending, ()))
 
     @cached_property
     def images(self) -> list[str]:
         return self.files(*IMAGE_SUFFIXES)
 
-    @cached_property
-    def images_by_stem(self) -> dict[str, list[str]]:
-        """The images, under the `name_key` of their stems."""
-        return group_by_stem(self.images)
-
     def parts(self, path: str) -> list[str]:
+        """A file's path below the root."""
         return path[len(self.root) :].strip(os.sep).split(os.sep)
 
     def split_of(self, path: str) -> str | None:
         """The split that the innermost folder around a file names, if one below the root does."""
         return self._split_of_folder.get(folder_of(path))
 
-    def _walk(self, folder: str, split: str | None, depth: int, visited: set[tuple[str, str | None]]) -> None:
-        # A folder that links make reachable twice is read once per split, which also ends loops.
-        identity = (os.path.realpath(folder), split)
-        if identity in visited or (depth and f"{os.path.realpath(self.root)}{os.sep}".startswith(identity[0] + os.sep)):
+    def _walk(self, folder: str, split: str | None, depth: int, holds_everything: bool) -> None:
+        # A folder that links make reachable twice is read once per split, and a link back up is not followed.
+        real_folder = os.path.join(os.path.realpath(folder), "")
+        if (real_folder, split) in self._visited or (depth and self._real_root.startswith(real_folder)):
             return
-        visited.add(identity)
+        self._visited.add((real_folder, split))
         if depth > MAX_FOLDER_DEPTH:
             raise DatasetError.in_file(folder, f"lies deeper than the limit of {MAX_FOLDER_DEPTH} folders")
         self._split_of_folder[folder] = split
+        subfolders = self._list(folder)
+        # The one folder that an archive unpacks into names the project, as in `test_run`, and not a split.
+        wraps = holds_everything and len(subfolders) == 1 and IMAGE_SUFFIXES.isdisjoint(self._by_suffix)
+        for entry in sorted(subfolders, key=lambda entry: (entry.is_symlink(), entry.name)):
+            named = exact_split(entry.name) if wraps else mentioned_split(entry.name)
+            self._walk(entry.path, named or split, depth + 1, wraps)
+
+    def _list(self, folder: str) -> list[os.DirEntry[str]]:
+        """Note a folder's files and return its subfolders."""
         subfolders = []
-        for entry in _visible_entries(folder):
-            if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
-                subfolders.append((entry.is_symlink(), entry.name, entry.path))
-            else:
-                self._by_suffix["." + entry.name.rpartition(".")[2].lower()].append(entry.path)
-        for _, name, path in sorted(subfolders):
-            self._walk(path, standard_split(name) or split, depth + 1, visited)
-
-
-def group_by_stem(paths: Iterable[str]) -> dict[str, list[str]]:
-    groups: dict[str, list[str]] = {}
-    for path in paths:
-        groups.setdefault(name_key(stem(path)), []).append(path)
-    return groups
-
-
-def _visible_entries(folder: str) -> Iterator[os.DirEntry[str]]:
-    try:
-        with os.scandir(folder) as entries:
-            yield from (entry for entry in entries if not entry.name.startswith((".", "__MACOSX", "lost+found")))
-    except OSError as error:
-        raise DatasetError.in_file(folder, f"cannot be read: {error.strerror}") from error
+        try:
+            with os.scandir(folder) as entries:
+                for entry in entries:
+                    if entry.name.startswith(_SKIPPED_PREFIXES):
+                        continue
+                    if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
+                        subfolders.append(entry)
+                    else:
+                        self._by_suffix[suffix(entry.name)].append(entry.path)
+        except OSError as error:
+            raise DatasetError.in_file(folder, f"cannot be read: {error.strerror}") from error
+        return subfolders

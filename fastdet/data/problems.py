@@ -8,6 +8,18 @@ from fastdet.errors import FastdetError
 MAX_LISTED_PROBLEMS = 50
 
 
+def printable(text: str) -> str:
+    """Text from users' files, with control codes spelled out so that they do not reach a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def excerpt(text: str) -> str:
+    """A value quoted for a message, and cut if it is long."""
+    return repr(text if len(text) <= 60 else f"{text[:60]}...")
+
+
 @dataclass(frozen=True)
 class Problem:
     """One finding. A fatal one stops training; any other says what was skipped or mended."""
@@ -19,8 +31,7 @@ class Problem:
 
     def __str__(self) -> str:
         text = f"{self.file}: {self.cause}" if self.line is None else f"{self.file}:{self.line}: {self.cause}"
-        # Names come from users' files, and must not reach a terminal as control codes.
-        return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+        return printable(text)
 
 
 class DatasetError(FastdetError):

@@ -1,47 +1,95 @@
 """A data set's classes, counts and problems, as `fastdet check` shows them."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-from fastdet.data.layouts import read_dataset
-from fastdet.data.problems import DatasetError, Problem
+import numpy as np
+
+from fastdet.data.layouts import read_despite_errors
+from fastdet.data.problems import DatasetError, Problem, printable
 from fastdet.data.records import Split
 from fastdet.data.splits import LabelledImages
 
 
 @dataclass(frozen=True)
 class DatasetReport:
-    """What `check_dataset` found. `str(report)` is the text for people, `to_json()` the same for programs."""
+    """What `check_dataset` found. `str(report)` is the text for people, and `to_json()` the same for programs."""
 
-    dataset: LabelledImages | None  # None if it has errors
-    problems: tuple[Problem, ...]
-    note: str | None = field(default=None)  # says so when validation images are held out
+    layout: str | None
+    classes: tuple[str, ...]
+    splits: dict[str, Split]
+    problems: tuple[Problem, ...]  # errors first
+    dataset: LabelledImages | None  # None if a file is broken
+    note: str | None  # says so when validation images are held out
 
     @property
     def trainable(self) -> bool:
         return not any(problem.fatal for problem in self.problems)
 
     def to_json(self) -> dict[str, Any]:
-        splits = self.dataset.splits if self.dataset else {}
         return {
-            "classes": list(self.dataset.classes if self.dataset else ()),
-            "splits": {name: _counts(split) for name, split in splits.items()},
+            "layout": self.layout,
+            "classes": list(self.classes),
+            "splits": {name: {"images": len(split), "boxes": len(split.boxes)} for name, split in self.splits.items()},
+            "boxes_per_class": {name: _boxes_per_class(split) for name, split in self.splits.items()},
             "problems": [str(problem) for problem in self.problems],
+            "trainable": self.trainable,
+            "note": self.note,
         }
 
     def __str__(self) -> str:
-        return str(self.to_json())
+        lines = (
+            [f"Layout: {self.layout.upper()}, {len(self.classes):,} classes", "", *self._table(), ""]
+            if self.layout
+            else []
+        )
+        if self.note:
+            lines.append(f"Note: {self.note}")
+        lines += [f"{'Error' if problem.fatal else 'Warning'}: {problem}" for problem in self.problems]
+        lines.append("The data set can be trained on." if self.trainable else "The data set cannot be trained on.")
+        return "\n".join(lines)
+
+    def _table(self) -> list[str]:
+        titles = ["", "images", "  without objects", "boxes", "  difficult or crowd", "boxes per class"]
+        columns = [[*titles, *(f"  {printable(name)}" for name in self.classes)]]
+        for name, split in self.splits.items():
+            totals = len(split), (np.diff(split.offsets) == 0).sum(), len(split.boxes), split.ignore.sum()
+            counts = _boxes_per_class(split).values()
+            columns.append([printable(name), *(f"{n:,}" for n in totals), "", *(f"{n:,}" for n in counts)])
+        widths = [max(map(len, column)) for column in columns]
+        return [
+            "  ".join([title.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip()
+            for title, *cells in zip(*columns, strict=True)
+        ]
 
 
 def check_dataset(path: str | os.PathLike[str], *, train_split: str | None = None, seed: int = 0) -> DatasetReport:
-    """Read a data set and report on it. Broken files are listed in the report instead of raised."""
-    try:
-        dataset = read_dataset(path, train_split=train_split, seed=seed)
-    except DatasetError as error:
-        return DatasetReport(None, error.problems)
-    return DatasetReport(dataset, dataset.problems, dataset.for_training()[2])
+    """Read a data set as `read_dataset` does, but list its broken files in the report instead of raising."""
+    dataset, problems = read_despite_errors(path, train_split=train_split, seed=seed)
+    if dataset is None:
+        return DatasetReport(None, (), {}, problems, None, None)
+    intact, note = not any(problem.fatal for problem in problems), None
+    if intact:
+        try:
+            train, _, note = dataset.for_training()
+            problems += tuple(_untrained_classes(dataset, train))
+        except DatasetError as error:
+            problems += error.problems
+    errors_first = tuple(sorted(problems, key=lambda problem: not problem.fatal))
+    return DatasetReport(
+        dataset.layout, dataset.classes, dataset.splits, errors_first, dataset if intact else None, note
+    )
 
 
-def _counts(split: Split) -> dict[str, Any]:
-    return {"images": len(split), "boxes": len(split.boxes)}
+def _boxes_per_class(split: Split) -> dict[str, int]:
+    return dict(zip(split.classes, np.bincount(split.labels, minlength=len(split.classes)).tolist(), strict=True))
+
+
+def _untrained_classes(dataset: LabelledImages, train: Split) -> list[Problem]:
+    """Classes that will be scored but never learned."""
+    used = np.concatenate([split.labels for split in dataset.splits.values()])
+    untrained = np.setdiff1d(used, train.labels[~train.ignore])
+    return [
+        Problem(dataset.path, f"the class {dataset.classes[label]!r} has no box to train on") for label in untrained
+    ]

@@ -1,43 +1,20 @@
 """A whole data set, and which of its images train, validate and test."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdet.data.problems import Problem
+from fastdet.data.problems import DatasetError, Problem
 from fastdet.data.records import Split
+from fastdet.data.split_names import STANDARD_SPLITS, exact_split, split_rank
 from fastdet.errors import FastdetError
 
 HELD_OUT_SHARE = 0.1
 MAX_HELD_OUT_IMAGES = 5000
 
-_SPLIT_SPELLINGS = {
-    "train": "train",
-    "training": "train",
-    "trainval": "trainval",
-    "val": "val",
-    "valid": "val",
-    "validation": "val",
-    "test": "test",
-    "testing": "test",
-}
-_ORDER = ("train", "trainval", "val", "test")
 _NO_IMAGES = np.empty(0, dtype=np.int64)
-
-
-def standard_split(name: str) -> str | None:
-    """The usual split that a file or folder name mentions: `Valid`, `train2017` and `obj_test_data` each name one."""
-    words = re.findall(r"[a-z]+", re.sub(r"train[-_ ]val\b", "trainval", name.lower()))
-    found = {_SPLIT_SPELLINGS[word] for word in words if word in _SPLIT_SPELLINGS}
-    return found.pop() if len(found) == 1 else None
-
-
-def split_rank(name: str | None) -> int:
-    """Sorts the usual splits first, training ahead of the rest."""
-    return _ORDER.index(name) if name in _ORDER else len(_ORDER)
 
 
 class LabelledImages:
@@ -77,16 +54,22 @@ class LabelledImages:
 
     def split(self, name: str) -> Split:
         """The named split. `train` and `val`, where the set has none, are those of `for_training`."""
-        standard = _SPLIT_SPELLINGS.get(name.lower())
+        standard = exact_split(name)
         if standard == "val" and ("val" not in self._members or self._same("train", "val")):
-            return self.for_training()[1]
+            return self._divide()[1]
         if standard == "train" and "train" not in self._members:
-            return self.for_training()[0]
+            return self._divide()[0]
         name = self._resolve(name)
         return self.splits[name] if name in self.splits else self._subset(name, self._members[name])
 
     def for_training(self) -> tuple[Split, Split, str | None]:
         """Training and validation images that share none, and a note if the latter had to be held out."""
+        train, val, note = self._divide()
+        if train.ignore.all():
+            raise DatasetError.in_file(self.path, "has no boxes to train on")
+        return train, val, note
+
+    def _divide(self) -> tuple[Split, Split, str | None]:
         name, pool = self._training_pool()
         val = self._of("val")
         # Whoever names `trainval` wants the `val` images trained on too.
@@ -94,12 +77,14 @@ class LabelledImages:
         if len(val) and not val_is_trained_on:
             train = np.setdiff1d(pool, val)
             if not len(train):
-                raise FastdetError(f"{self.path}: has no images to train on outside `val` and `test`")
+                raise DatasetError.in_file(self.path, "has no images to train on outside `val` and `test`")
             return self._subset(name, train), self._subset("val", val), None
         if len(pool) < 2:
-            raise FastdetError(f"{self.path}: needs two images outside `test`, one to train and one to validate on")
+            raise DatasetError.in_file(
+                self.path, "needs two images outside `test`, one to train and one to validate on"
+            )
         count = min(max(round(len(pool) * HELD_OUT_SHARE), 1), MAX_HELD_OUT_IMAGES)
-        held_out = np.sort(np.random.default_rng(self._seed).permutation(pool)[:count])
+        held_out = np.sort(np.random.default_rng(self._seed % (1 << 64)).permutation(pool)[:count])
         reason = "the `val` images are training images" if len(val) else "the data set has no `val` split"
         note = f"{reason}, so {count:,} of {len(pool):,} training images are held out to validate (seed {self._seed})"
         return self._subset(name, np.setdiff1d(pool, held_out)), self._subset(name, held_out), note
@@ -110,7 +95,7 @@ class LabelledImages:
             return name, self._members[name]
         if "train" in self._members:
             return "train", self._of("train") if self._same("train", "test") else self._outside_test(self._of("train"))
-        name = next((name for name in self._members if name not in _ORDER), "train")
+        name = next((name for name in self._members if name not in STANDARD_SPLITS), "train")
         return name, self._outside_test(np.arange(len(self._images)))
 
     def _outside_test(self, indices: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -125,7 +110,7 @@ class LabelledImages:
         return problems
 
     def _resolve(self, name: str) -> str:
-        for candidate in (name, standard_split(name)):
+        for candidate in (name, exact_split(name)):
             if candidate in self._members:
                 return candidate
         raise FastdetError(f"{self.path}: has no split named {name!r}; it has {', '.join(self._members)}")

@@ -56,7 +56,7 @@ class View:
 
         picture = resize_image(image[y.source, x.source], (x.target_length, y.target_length))
         if self.color is not None:
-            picture = cv2.transform(picture, self.color)
+            picture = np.asarray(cv2.transform(picture, self.color))
         if picture.shape[:2] != (size, size):
             patch, picture = picture, _blank(size)
             picture[y.target, x.target] = patch
@@ -65,7 +65,7 @@ class View:
         scale = np.array([x.target_length / x.source_length, y.target_length / y.source_length] * 2)
         moved = ((boxes - [x.source.start, y.source.start] * 2) * scale + [x.target.start, y.target.start] * 2) / size
         if self.mirror:
-            picture = cv2.flip(picture, 1)
+            picture = np.asarray(cv2.flip(picture, 1))
             moved[:, ::2] = 1 - moved[:, 2::-2]
         centres = (moved[:, :2] + moved[:, 2:]) / 2
         clipped = moved.clip(0, 1).astype(np.float32)

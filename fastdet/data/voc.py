@@ -1,39 +1,105 @@
 """Pascal VOC, and folders of its XML files."""
 
-import math
-from collections import defaultdict
+from __future__ import annotations
+
+import codecs
+from contextlib import suppress
 
 import numpy as np
 from lxml import etree
 
 from fastdet.data.class_names import ClassNames, class_key
-from fastdet.data.draft import OBJECT_ROW, Draft, DraftImage
-from fastdet.data.files import FileTree, folder_of, name_key, progress, read_bytes, read_lines, stem
-from fastdet.data.pairing import pair_by_stem, photographs
-from fastdet.data.splits import standard_split
+from fastdet.data.draft import Draft, DraftImage
+from fastdet.data.files import MAX_ANNOTATION_BYTES, FileTree, progress, read_bytes
+from fastdet.data.pairing import pair_by_stem, without_masks
+from fastdet.data.problems import DatasetError, excerpt
+from fastdet.data.split_lists import assign_splits, find_split_lists
 
-MAX_XML_BYTES = 16 << 20
+_CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
 
 def read_voc(tree: FileTree) -> Draft:
-    draft = Draft("pixels from 1")
-    pairs = pair_by_stem(tree, tree.files(".xml"), photographs(tree), draft)
-    listed = defaultdict(list)
-    for file in tree.files(".txt"):
-        if folder_of(file).endswith("Main"):
-            for _, line in read_lines(file):
-                listed[name_key(line)].append(standard_split(stem(file)) or stem(file))
-    rows = []
-    for image, file in progress(sorted(pairs.items()), "Reading annotations"):
-        root = etree.fromstring(read_bytes(file, MAX_XML_BYTES), etree.XMLParser(resolve_entities=False))
-        split = tree.split_of(image)
-        index = draft.add_image(DraftImage(image, file), *(listed[name_key(stem(image))] or ([split] if split else [])))
-        for element in root.iterchildren("object"):
-            box = [float(element.findtext(f"bndbox/{tag}")) for tag in ("xmin", "ymin", "xmax", "ymax")]
-            label = draft.classes.label(element.findtext("name"))
-            rows.append((index, box, label, element.findtext("difficult") == "1", False, math.nan, element.sourceline))
-    draft.objects = np.array(rows, OBJECT_ROW)
+    draft = Draft("voc")
+    pairs, unannotated = pair_by_stem(tree.files(".xml"), without_masks(tree.images), draft)
+    # Tools write no XML for an image that nobody has looked at, so it cannot pass for background.
+    draft.report_skipped(unannotated, "has no XML file")
+    parser = etree.XMLParser(resolve_entities=False, no_network=True, remove_comments=True, remove_pis=True)
+    splits_by_image = assign_splits(tree, find_split_lists(tree), pairs, draft)
+    for image, splits in progress(splits_by_image.items(), "Reading annotations"):
+        file, root, skipped_lines = pairs[image], None, 0
+        with draft.collecting_errors():
+            root, skipped_lines = _parse(file, parser)
+        index = draft.add_image(DraftImage(image, file, _declared_size(root)), splits)
+        for element in () if root is None else root.iter("{*}object", "{*}Object"):
+            line = (element.sourceline or 0) + skipped_lines
+            try:
+                name, box, difficult = _read_object(element)
+                draft.add_object(index, box, draft.classes.label(name), line, difficult)
+            except ValueError as error:
+                draft.report(file, str(error), line, fatal=True)
+    _sort_classes(draft)
+    return draft
+
+
+def _parse(file: str, parser: etree.XMLParser) -> tuple[etree._Element, int]:
+    """The root, and the number of blank lines before it, which XML forbids and editors leave."""
+    content = read_bytes(file, MAX_ANNOTATION_BYTES).removeprefix(codecs.BOM_UTF8)
+    document = content.lstrip()
+    skipped_lines = content.count(b"\n", 0, len(content) - len(document))
+    try:
+        root = etree.fromstring(document, parser)
+    except etree.XMLSyntaxError as error:
+        cause = " ".join(error.msg.rsplit(", line", 1)[0].split())
+        raise DatasetError.in_file(file, f"is broken XML: {cause}", (error.lineno or 1) + skipped_lines) from error
+    doctype = root.getroottree().docinfo.internalDTD
+    if doctype is not None and (doctype.entities() or next(root.iter(etree.Entity), None) is not None):
+        raise DatasetError.in_file(file, "uses XML entities, which are never expanded")
+    if _tag(root) != "annotation":
+        raise DatasetError.in_file(file, f"is not Pascal VOC XML: its root is {excerpt(_tag(root))}, not 'annotation'")
+    return root, skipped_lines
+
+
+def _tag(element: etree._Element) -> str:
+    return str(element.tag).rpartition("}")[2].lower()
+
+
+def _children(element: etree._Element | None) -> dict[str, etree._Element]:
+    """Direct children only: a `part` has a name and a box of its own."""
+    return {} if element is None else {_tag(child): child for child in element}
+
+
+def _text(children: dict[str, etree._Element], tag: str) -> str:
+    return (children[tag].text or "").strip() if tag in children else ""
+
+
+def _declared_size(root: etree._Element | None) -> tuple[float, float]:
+    size = _children(_children(root).get("size"))
+    with suppress(ValueError):
+        return float(_text(size, "width")), float(_text(size, "height"))
+    return 0, 0
+
+
+def _read_object(element: etree._Element) -> tuple[str, list[float], bool]:
+    children = _children(element)
+    if not (name := _text(children, "name")):
+        raise ValueError("an object has no <name>")
+    if "bndbox" not in children:
+        raise ValueError(f"the object {excerpt(name)} has no <bndbox>")
+    if sum(1 for _ in element.iterchildren("{*}bndbox")) > 1:
+        raise ValueError(f"the object {excerpt(name)} has more than one <bndbox>")
+    corners, box = _children(children["bndbox"]), []
+    for tag in _CORNERS:
+        try:
+            box.append(float(_text(corners, tag)))
+        except ValueError:
+            found = excerpt(_text(corners, tag)) if tag in corners else "missing"
+            raise ValueError(f"<{tag}> of the object {excerpt(name)} must be a number, but is {found}") from None
+    return name, box, _text(children, "difficult").lower() in ("1", "1.0", "true", "yes")
+
+
+def _sort_classes(draft: Draft) -> None:
+    """VOC declares no class list, and the order of first appearance would change with the files' names."""
     found = draft.classes.names
     draft.classes = ClassNames(sorted(found, key=class_key))
-    draft.objects["label"] = np.array([draft.classes.label(name) for name in found], np.int64)[draft.objects["label"]]
-    return draft
+    labels = draft.objects["label"]
+    labels[:] = np.array([draft.classes.label(name) for name in found])[labels.astype(np.int64)]

@@ -1,0 +1,129 @@
+import shutil
+
+import pytest
+
+from fastdet.data import DatasetError, read_dataset
+
+from .writers import (
+    DOG,
+    SCENES,
+    causes,
+    scenes_of,
+    write,
+    write_image,
+    write_yolo,
+    yolo_rows,
+)
+
+
+@pytest.fixture
+def root(tmp_path):
+    return write_yolo(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        "0 0.125 0.125 0.375 0.25 0.25 0.625",
+        "0 0.125 0.125 0.375 0.125 0.375 0.625 0.125 0.625",
+        "# a remark\n0.0\t2.5e-1  0.375 .25 0.5",
+    ],
+)
+def test_polygons_and_other_spellings_of_a_row(root, row):
+    write(root / "labels/val/a.txt", row)
+    assert scenes_of(read_dataset(root)) == SCENES
+
+
+def test_pose_rows_give_their_box(root):
+    write(root / "labels/val/a.txt", "0 0.25 0.375 0.25 0.5 0.9 0.9 2 0.1 0.1 2")
+    write(root / "data.yaml", (root / "data.yaml").read_text() + "kpt_shape: [2, 3]\n")
+    assert scenes_of(read_dataset(root)) == SCENES
+
+
+def test_a_missing_label_file_is_background_and_an_orphan_is_reported(root):
+    (root / "labels/train/empty.txt").unlink()
+    write(root / "labels/train/orphan.txt", yolo_rows([DOG]))
+    dataset = read_dataset(root)
+    assert scenes_of(dataset) == SCENES
+    assert causes(dataset) == f"{root}/labels/train/orphan.txt: has no image of the same name; skipped"
+
+
+def test_a_split_without_any_labels_is_reported(root):
+    shutil.rmtree(root / "labels/test")
+    assert "nor has any other image of `test`" in causes(read_dataset(root))
+
+
+def test_boxes_are_clipped_or_dropped(root):
+    write(root / "labels/val/a.txt", "0 1 0.5 0.5 0.5\n\n1 0.5 0.5 0 0.5")
+    dataset = read_dataset(root)
+    assert scenes_of(dataset)["val"] == {"a": [("dog", (48, 8, 64, 24))]}
+    assert sorted((problem.line, problem.cause.rpartition(" ")[2]) for problem in dataset.problems) == [
+        (1, "clipped"),
+        (3, "dropped"),
+    ]
+
+
+def test_one_error_lists_every_broken_row(root):
+    rows = {
+        "0 16 12 16 16": "16 looks like pixels",
+        "2 0.5 0.5 0.1 0.1": "unknown class 2",
+        "-1 0.5 0.5 0.1 0.1": "unknown class -1",
+        "0.5 0.5 0.5 0.1 0.1": "unknown class 0.5",
+        "0 0.5 0.5 0.1": "has 4 values",
+        "0 0.5 0.5 0.1 0.1 0.9": "has 6 values",
+        "0 0,5 0,5 0,1 0,1": "numbers separated by spaces",
+        "0 0.5 nan 0.1 0.1": "not a usable number",
+        "0 0.1 0.1 0.5 nan 0.9 0.9": "not a usable number",
+    }
+    write(root / "labels/train/b.txt", "\n".join(rows))
+    write(root / "labels/val/a.txt", yolo_rows([DOG]).encode("utf-16"))
+    with pytest.raises(DatasetError, match=r"val/a\.txt:1: is not UTF-8") as caught:
+        read_dataset(root)
+    found = {problem.line: problem.cause for problem in caught.value.problems if problem.file.endswith("b.txt")}
+    for line, cause in enumerate(rows.values(), 1):
+        assert cause in found[line]
+
+
+def test_names_stay_as_written(root):
+    write(root / "data.yaml", "train: images/train\ntest:\nnames: [no, 007, null]")
+    dataset = read_dataset(root)
+    assert (dataset.classes, dataset.problems) == (("no", "007", "null"), ())
+
+
+def test_without_names_classes_are_their_ids(root):
+    (root / "data.yaml").unlink()
+    write_image(root / "preview.jpg")
+    dataset = read_dataset(root)
+    assert (dataset.classes, [len(split) for split in dataset.splits.values()]) == (("0", "1"), [3, 1, 1])
+    assert "named by their ids" in causes(dataset)
+
+
+def test_a_split_that_is_listed_but_absent_does_not_take_anothers_images(root):
+    write(root / "data.yaml", "train: images/train\ntest: ../test/images\nnames: [dog, cat]")
+    dataset = read_dataset(root)
+    assert list(dataset.splits) == ["train"]
+    assert "no images at '../test/images'" in causes(dataset)
+
+
+def test_the_yaml_file_may_lie_outside_the_set(tmp_path):
+    write_yolo(tmp_path / "sets/pets")
+    sources = "".join(f"{split}: images/{split}\n" for split in SCENES)
+    file = write(tmp_path / "configs/pets.yml", f"path: ../sets/pets\n{sources}names: [dog, cat]\ndownload: exit 1")
+    assert scenes_of(read_dataset(file)) == SCENES
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("train: images/train\nnames: [dog", "not usable YAML"),
+        ("train: images/train\nnames: dog", "`names` must be a list"),
+        ("train: images/train\nnames: {zero: dog}", "entry 'zero'"),
+        ("train: {a: b}\nnames: [dog, cat]", "`train` must be a path"),
+        ("train: pictures\nval: images/val\nnames: [dog, cat]", "no images at 'pictures'"),
+        ("train: images/train\nnc: 2", "`names` must be a list"),
+    ],
+)
+def test_broken_descriptions_name_their_cause(root, content, cause):
+    write(root / "data.yaml", content)
+    with pytest.raises(DatasetError, match=rf"data\.yaml: .*{cause}"):
+        read_dataset(root)
