@@ -44,9 +44,9 @@ def precedes(key: tl.tensor, position: tl.tensor, other_key: tl.tensor, other_po
 def _radix_search(
     read: tl.constexpr, source: tl.tuple, limits: tl.tuple, bound: tl.tensor, bits: tl.constexpr, tie: tl.tensor
 ) -> tl.tuple:
-    """The highest bound on keys, or on positions whose key is `tie`, that was needed to put `fewest` entries below it.
+    """A bound with `fewest` to `most` keys below it, and their number, which falls short if many equal the bound.
 
-    At most `most` lie below it. Also returns their number, which falls short if too many entries equal the bound.
+    With a `tie`, the bound is on the positions of the entries that have that key.
     """
     count, fewest, most = limits
     below = 0
@@ -95,7 +95,7 @@ def find_cut(
 def rank_by_counting(
     read: tl.constexpr, source: tl.tuple, count: tl.tensor, key: tl.tensor, position: tl.tensor, block: tl.constexpr
 ) -> tl.tensor:
-    """How many entries precede each of these. On short lists that beats a sorting network, which needs many barriers."""
+    """How many entries precede each of these. On short lists this beats a sorting network and its barriers."""
     ahead = tl.full((block, key.shape[0]), 0, tl.int32)
     start = 0
     while start < count:

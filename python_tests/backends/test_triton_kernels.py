@@ -1,0 +1,94 @@
+"""Inputs aimed at the seams of the Triton kernels: their tranches, tie-breaks and shortcuts."""
+
+import pytest
+import torch
+
+from python_tests.ops.support import (
+    BackendOps,
+    assert_same,
+    clustered_boxes,
+    disjoint_boxes,
+    random_boxes,
+    random_priors,
+    reference,
+    ssd_case,
+)
+
+pytest.importorskip("triton")
+from fastdet.backends import reference as reference_backend
+from fastdet.backends import triton as backend
+from fastdet.backends.triton import detection, launch, matching, ranking
+from fastdet.backends.triton.nms import MOST_COUNTED, TRANCHE
+
+each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+
+
+@pytest.fixture(params=["triton"])
+def ops(request):
+    torch.manual_seed(0)
+    return BackendOps(request.param, "cpu" if launch.INTERPRETED else "cuda")
+
+
+def assert_as_reference(ops, operator, *arguments, **options):
+    assert_same(getattr(ops, operator)(*arguments, **options), getattr(reference, operator)(*arguments, **options))
+
+
+@each_dtype
+@pytest.mark.parametrize(("scale", "threshold"), [(1, 0.3), (1, 0.0), (1e-21, 0.3), (1.5e18, 0.3)])
+def test_rounding_decides_between_tranches_as_within_one(ops, dtype, scale, threshold):
+    """Each late box has an IoU within a few units in the last place of the threshold with one kept box."""
+    count = 60
+    early = disjoint_boxes(count).to(dtype) * 10
+    early = early - early[:, :1] * torch.tensor([1, -1, 1, -1], dtype=dtype)
+    late = early.clone()
+    late[:, 2] = 10 * threshold * (1 + torch.arange(-count // 2, count // 2, dtype=dtype) * torch.finfo(dtype).eps / 4)
+    late[:, 0] = 0 if threshold else -5
+    filler = early[:1].expand(TRANCHE.value - count, 4)
+    boxes = torch.cat([early, filler, late]) * scale
+    assert_as_reference(ops, "nms", boxes, -torch.arange(len(boxes), dtype=dtype), threshold)
+
+
+def test_the_library_sort_orders_as_the_counting_sort_does(ops):
+    count = MOST_COUNTED + 1
+    scores = torch.tensor([0.0, -0.0, torch.nan, 1.0, -torch.inf, torch.inf])[torch.randint(6, (count,))]
+    assert_as_reference(ops, "batched_nms", clustered_boxes(count, 30), scores, torch.randint(2, (count,)), 0.3)
+
+
+@pytest.mark.parametrize("levels", [1, 3, 10**6])
+@pytest.mark.parametrize(("top_k", "class_agnostic"), [(None, False), (None, True), (300, False)])
+def test_detection_goes_on_through_later_tranches(ops, levels, top_k, class_agnostic):
+    rows = ranking.SCAN.value // 3 + 20
+    assert 3 * rows > 3 * detection.FIRST_TRANCHE.value
+    scores = (1 + torch.randint(levels, (1, rows, 3))) / levels
+    options = {"top_k": top_k, "class_agnostic": class_agnostic, "iou_threshold": 0.2}
+    assert_as_reference(ops, "multiclass_nms", clustered_boxes(rows, 25)[None], scores, **options)
+
+
+@each_dtype
+def test_mining_separates_neighbouring_floats_and_ties_across_blocks(ops, dtype):
+    count = 2 * ranking.SCAN.value + 7
+    steps = torch.randint(3, (2, count)).to(dtype)
+    loss = torch.stack([1 + steps[0] * torch.finfo(dtype).eps, (steps[1] - 1) * torch.finfo(dtype).tiny / 4])
+    assert_as_reference(ops, "mine_hard_negatives", loss, torch.rand(2, count) < 0.15, 3)
+
+
+def test_displaced_truths_search_again_across_blocks(ops):
+    count = matching.TRUTHS.value + 6
+    boxes = random_boxes(1, 1, largest=0.5) + torch.randn(1, count, 4) * 0.02
+    assert_as_reference(ops, "match_priors", random_priors(60), boxes, torch.zeros(1, count, dtype=torch.int64))
+
+
+def test_roles_that_name_no_truth_are_unused(ops):
+    inputs = ssd_case(2, 200, 4, 3)
+    *_, roles, normalizer = reference_backend.multibox_loss(*inputs, 0.5, 3.0, 0.1, 0.2)
+    wild = torch.tensor([4, 2**31 - 1, -3, -(2**31)], dtype=torch.int32)[torch.randint(4, roles.shape)]
+    before, after = (torch.ones(()), torch.ones(()), *inputs), (roles.where(roles != -1, wild), normalizer)
+    got = backend.multibox_loss_backward(*[tensor.to(ops.device) for tensor in (*before, *after)], 0.1, 0.2)
+    wanted = reference_backend.multibox_loss_backward(*before, roles, normalizer, 0.1, 0.2)
+    torch.testing.assert_close(got, wanted, check_device=False)
+
+
+def test_more_pairs_than_positions_can_number_are_refused(ops):
+    one = torch.zeros(1, 1, 1, device=ops.device)
+    with pytest.raises(ValueError, match=f"at most {launch.MAX_COUNT} row-class pairs"):
+        backend.multiclass_nms(one.expand(1, 2**20, 4), one.expand(1, 2**20, 2**11), 0.5, 0.5, None, 10, False)
