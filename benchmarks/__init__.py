@@ -1,0 +1,1 @@
+"""Timings of fastdet beside its peers. See docs/performance.md."""
