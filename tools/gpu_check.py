@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+BUILD = "build/gpu-check"
 PART_LIMIT_SECONDS = 8 * 60
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-rfE", "--tb=short", "--no-skips"]
 
@@ -15,9 +16,10 @@ Command = list[str]
 
 
 def parts(backends: str, out: Path, workers: int) -> dict[str, list[Command]]:
+    configure = ["cmake", "-G", "Ninja", "-B", BUILD, f"-DPython_EXECUTABLE={sys.executable}"]
     chosen = ["--backends", backends]
     suite = [*PYTEST, "python_tests/ops", *chosen, "--ignore=python_tests/ops/test_gpu.py", f"-n{workers}"]
-    benchmarks = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--benchmark-quiet"]
+    benchmarks = ["env", f"FASTDET_BENCH_RESULTS={out}", sys.executable, "-m", "pytest", "-q", "--tb=short"]
 
     def sanitized(tool: str, *selection: str) -> Command:
         # Without torch's caching, each tensor is an allocation of its own, whose bounds the sanitizer knows.
@@ -26,18 +28,14 @@ def parts(backends: str, out: Path, workers: int) -> dict[str, list[Command]]:
         return [*sanitizer, *options, *suite, "--ignore=python_tests/ops/test_tracing.py", *selection]
 
     return {
-        "build": [
-            ["cmake", "-G", "Ninja", "-B", "build/gpu-check", f"-DPython_EXECUTABLE={sys.executable}"]
-            + ["-DCMAKE_CUDA_ARCHITECTURES=native"],
-            ["cmake", "--build", "build/gpu-check"],
-        ],
+        "build": [[*configure, "-DCMAKE_CUDA_ARCHITECTURES=native"], ["cmake", "--build", BUILD]],
         "suite": [suite],
         "streams": [[*PYTEST, "python_tests/ops/test_gpu.py", *chosen]],
         "memcheck": [sanitized("memcheck")],
         # racecheck slows kernels about a thousandfold, so it leaves out the largest inputs.
         "racecheck": [sanitized("racecheck", "-k", "not (half_a_million or crowd_of_truths or test_random)")],
-        "operators": [[*benchmarks, "benchmarks/gpu/test_operators.py", f"--benchmark-json={out / 'operators.json'}"]],
-        "models": [[*benchmarks, "benchmarks/gpu/test_models.py", f"--benchmark-json={out / 'models.json'}"]],
+        "operators": [[*benchmarks, "benchmarks/gpu/test_operators.py"]],
+        "models": [[*benchmarks, "benchmarks/gpu/test_models.py"]],
     }
 
 

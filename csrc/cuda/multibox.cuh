@@ -46,8 +46,9 @@ __device__ inline Positive<T> read_positive(const SsdOutputs<T, S>& outputs, con
 }
 
 template <class T, class S>
-__global__ void __launch_bounds__(kBlock) multibox_prior_kernel(SsdOutputs<T, S> outputs, MatchPlan<T> plan,
-                                                                MultiboxScratch<T> scratch, int32_t* roles, int lanes) {
+__global__ void __launch_bounds__(kBlock, kMinResidentBlocks)
+    multibox_prior_kernel(SsdOutputs<T, S> outputs, MatchPlan<T> plan, MultiboxScratch<T> scratch, int32_t* roles,
+                          int lanes) {
   if (blockIdx.x < plan.blocks()) return match_by_threshold(plan, roles);
   const int64_t row = (global_thread() - plan.blocks() * kBlock) >> (__ffs(lanes) - 1);
   const bool present = row < outputs.batch * outputs.prior_count;

@@ -185,7 +185,8 @@ __device__ inline bool survives(const NmsScratch<T>& scratch, int position, T io
 }
 
 template <class T>
-__global__ void __launch_bounds__(kBlock) nms_decide_kernel(NmsScratch<T> scratch, int count, T iou_threshold) {
+__global__ void __launch_bounds__(kBlock, kMinResidentBlocks)
+    nms_decide_kernel(NmsScratch<T> scratch, int count, T iou_threshold) {
   while (true) {
     const int position = from_lane(lane() == 0 ? atomicAdd(scratch.counters, 1) : 0, 0);
     if (position >= count) return;

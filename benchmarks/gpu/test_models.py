@@ -1,0 +1,42 @@
+"""SSD300-VGG16 on a GPU, end to end, beside torchvision's at the same precision and layout."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from benchmarks.models import Job, Stopwatch
+from fastdet.hardware import usable_cores
+
+JOB = Job("cuda", "vgg16", batch_size=32, workers=max(usable_cores() - 2, 1))
+# Longer than the loaders' queues, so that no batch is ready beforehand.
+WARM_UP, MEASURED = 40, 100
+
+
+@pytest.fixture(scope="module")
+def bccd():
+    if "FASTDET_TEST_DATA" not in os.environ:
+        pytest.skip("FASTDET_TEST_DATA is not set")
+    return Path(os.environ["FASTDET_TEST_DATA"], "bccd")
+
+
+@pytest.fixture
+def timed(record):
+    def run(row, entrant, job):
+        watch = Stopwatch("cuda", WARM_UP, MEASURED)
+        result = job(watch)
+        record("images per second", row, entrant, watch.ticks_per_second * JOB.batch_size)
+        record("idle share", row, entrant, watch.idle_share)
+        return result
+
+    return run
+
+
+def test_train_and_predict(timed, bccd, tmp_path):
+    timed("train", "fastdet", lambda watch: JOB.train_fastdet(bccd, watch, tmp_path / "run"))
+    model = timed("train", "torchvision", lambda watch: JOB.train_torchvision(bccd, watch, tuned=True))
+    torch.save(model.state_dict(), weights := tmp_path / "weights.pth")
+    paths = sorted((bccd / "JPEGImages").iterdir())
+    timed("predict", "fastdet", lambda watch: JOB.predict_fastdet(weights, paths, watch))
+    timed("predict", "torchvision", lambda watch: JOB.predict_torchvision(weights, paths, watch, tuned=True))
