@@ -43,7 +43,7 @@ class Darknet(Backbone):
     def __init__(self, body: str | os.PathLike[str] | list[Any], input_size: int) -> None:
         super().__init__()
         source = "The YOLOv1 body" if isinstance(body, list) else str(body)
-        self.body = body if isinstance(body, list) else _read(_SHIPPED.get(source, Path(source)))
+        self.body = body if isinstance(body, list) else read_body(source)
         layers = _expand(self.body, source)
         self.maps = [_measure(layers, input_size, source)]
         self.layers = nn.Sequential()
@@ -66,7 +66,9 @@ def leaky_conv(inputs: int, outputs: int, kernel: int, stride: int = 1, padding:
     return [*conv_norm(inputs, outputs, kernel, stride, padding), nn.LeakyReLU(LEAKY_SLOPE, inplace=True)]
 
 
-def _read(path: Path) -> list[Any]:
+def read_body(name: str) -> list[Any]:
+    """The list in the shipped body of this name, or else in this YAML file."""
+    path = _SHIPPED.get(name, Path(name))
     content = load_yaml(path)
     body = content.get(_KEY) if isinstance(content, dict) else None
     if not isinstance(body, list):

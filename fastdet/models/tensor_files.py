@@ -83,8 +83,8 @@ def _read_checkpoint(path: Path) -> dict[str, Tensor]:
             content = torch.load(file, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise FastdetError(
-            f"{path} is not a weights file, or holds Python objects, which are never loaded because they can run "
-            "code. Save the model's state_dict() alone."
+            f"{path} is truncated, is not a weights file, or holds Python objects, which are never loaded because "
+            "they can run code. In the last case, save the model's state_dict() alone."
         ) from error
     except Exception as error:  # a cut file fails wherever the zip or pickle reader happens to be
         raise _damaged(path) from error

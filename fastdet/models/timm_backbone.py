@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from fastdet.errors import FastdetError
 from fastdet.models.backbone import Backbone, FeatureMap
@@ -12,6 +13,7 @@ from fastdet.models.detector import Normalization
 from fastdet.models.tensor_files import download_weights_error
 
 _FINEST_STRIDE = 8
+_PATCH_MULTIPLE = 32  # transformers want whole patches and windows
 
 
 class TimmBackbone(Backbone):
@@ -21,7 +23,7 @@ class TimmBackbone(Backbone):
         super().__init__()
         self.name = name
         self.input_size = input_size
-        self.net = _create(name, input_size, download)
+        self.net, self._padding = _create(name, input_size, download)
         self._strides: list[int] = self.net.feature_info.reduction()
         self._channels: list[int] = self.net.feature_info.channels()
         last_of_stride = {stride: index for index, stride in enumerate(self._strides) if stride >= _FINEST_STRIDE}
@@ -55,7 +57,7 @@ class TimmBackbone(Backbone):
         self.net.load_state_dict({key: given[name] for key, name in wanted.items() if name in given})
 
     def _all_features(self, images: Tensor) -> list[Tensor]:
-        features: list[Tensor] = self.net(images)
+        features: list[Tensor] = self.net(F.pad(images, (0, self._padding) * 2) if self._padding else images)
         if getattr(self.net, "output_fmt", "NCHW") == "NHWC":
             return [feature.permute(0, 3, 1, 2) for feature in features]
         return features
@@ -85,7 +87,8 @@ class TimmBackbone(Backbone):
         return [node.variable for node in seen if hasattr(node, "variable")]
 
 
-def _create(name: str, input_size: int, download: bool) -> Any:
+def _create(name: str, input_size: int, download: bool) -> tuple[Any, int]:
+    """The feature extractor, and the pixels to add below and right of an image for it."""
     import timm
 
     # This also refuses `hf-hub:` names, with which merely opening a model file would fetch from any repository.
@@ -97,9 +100,11 @@ def _create(name: str, input_size: int, download: bool) -> Any:
         raise FastdetError(f"Unknown backbone {name!r}: {error}") from error
     if download and not (config and config.has_weights):
         raise FastdetError(f"timm has no pretrained weights for {name}; train it with --no-pretrained")
-    size: dict[str, Any] = {"img_size": input_size} if config and config.fixed_input_size else {}
+    is_fixed = bool(config and config.fixed_input_size)
+    padding = -input_size % _PATCH_MULTIPLE if is_fixed else 0
+    size: dict[str, Any] = {"img_size": input_size + padding} if is_fixed else {}
     try:
-        return timm.create_model(name, pretrained=download, features_only=True, **size)
+        return timm.create_model(name, pretrained=download, features_only=True, **size), padding
     except Exception as error:  # the hub client, its HTTP library and timm share no narrower base
         if download and not isinstance(error, AssertionError | AttributeError | TypeError):
             raise download_weights_error(name, error) from error

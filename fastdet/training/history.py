@@ -15,7 +15,7 @@ class Epoch:
     ap: float | None
     ap50: float | None
     seconds: float  # this epoch's, with its validation
-    images_per_second: float  # in training alone
+    images_per_second: float  # without the validation
 
 
 @dataclass(frozen=True)

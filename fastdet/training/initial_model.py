@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from fastdet.errors import FastdetError
 from fastdet.models import Detector, load_model
-from fastdet.models.darknet import is_body
+from fastdet.models.darknet import is_body, read_body
 from fastdet.models.model_file import ARCHITECTURES, NotADetectorError
 from fastdet.training.settings import Settings
 
@@ -44,8 +44,10 @@ def _from_detector(model: Detector, settings: Settings, classes: Sequence[str]) 
     own = _shape(model)
     if isinstance(backbone := model.config()["backbone"], str):
         own["backbone"] = backbone
-    elif settings.backbone is not None and not is_body(settings.backbone):
-        raise FastdetError(f"{settings.weights} has a Darknet body, but backbone={settings.backbone} was asked for")
+    elif settings.backbone is not None and not (
+        is_body(settings.backbone) and read_body(settings.backbone) == backbone
+    ):
+        raise FastdetError(f"{settings.weights} has a body of its own, but backbone={settings.backbone} was asked for")
     for name, value in own.items():
         if (asked := getattr(settings, name)) not in (None, value):
             raise FastdetError(f"{settings.weights} has {name}={value}, but {name}={asked} was asked for")

@@ -2,10 +2,9 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Generator
 from contextlib import closing
 from dataclasses import asdict
-from typing import Any
 
 import numpy as np
 import torch
@@ -68,9 +67,8 @@ class Loop:
 
     def run(self, started: float) -> TrainingResult:
         """Train; `started` is the monotonic time at which this sitting began."""
-        at, settings = self._at, self._settings
-        if settings.epochs is not None:
-            at.progress = min(at.step / (settings.epochs * self._steps_per_epoch), 1.0)
+        at = self._at
+        self._advance(0.0)
         if at.progress == 1 and not at.epoch_steps:
             self._reporter.say("This run has finished. More --epochs or --minutes would extend it.")
             return self._result()
@@ -91,13 +89,12 @@ class Loop:
             raise KeyboardInterrupt
         return self._result()
 
-    def _batches(self) -> Any:
+    def _batches(self) -> Generator[Batch]:
         settings, team = self._settings, self._team
         size, augmentation = self._learner.model.input_size, AUGMENTATIONS[settings.augmentation]
         keys = training_keys(len(self._train), self._batch_size, settings.seed, self._at.step, team)
         dataset = DetectionDataset(self._train, size, augmentation, settings.seed)
-        batches: Iterator[Batch] = iter(BatchLoader(dataset, keys, settings.workers or 0, team.device))
-        return batches
+        yield from BatchLoader(dataset, keys, settings.workers or 0, team.device)
 
     def _step(self, batch: Batch) -> bool:
         """Take one step and advance the schedule. Returns whether the user has pressed Ctrl-C."""
@@ -115,12 +112,16 @@ class Loop:
         at.epoch_seconds += spent
         self._steps_timed += 1
         self._step_seconds += (spent - self._step_seconds) / max(self._steps_timed - 1, 1)  # the first one warms up
-        if settings.epochs is not None:
-            at.progress = at.step / (settings.epochs * self._steps_per_epoch)
-        else:
-            at.progress = timed_progress(at.progress, spent, self._seconds_left())
+        self._advance(spent)
         self._reporter.show_progress(at.progress, len(at.history) + 1)
         return self._is_interrupted
+
+    def _advance(self, spent: float) -> None:
+        at, epochs = self._at, self._settings.epochs
+        if epochs is not None:
+            at.progress = min(at.step / (epochs * self._steps_per_epoch), 1.0)
+        elif spent:
+            at.progress = timed_progress(at.progress, spent, self._seconds_left())
 
     def _seed_step(self) -> None:
         """Tie dropout to the step's number, so that no generator's state has to be saved."""
@@ -164,7 +165,7 @@ class Loop:
         if self._learner.dtype == torch.float16:
             advice += ". Or float16 overflowed: use --precision float32"
         kept = f"The last good model is {self._run.model}." if self._run.model.exists() else "No model was saved."
-        return DivergedError(f"{what} is not finite at step {self._at.step:,}. {advice}. {kept}")
+        return DivergedError(f"{what} is not finite at step {self._at.step:,}. {advice}, and add --resume. {kept}")
 
     def _end_epoch(self) -> None:
         at = self._at

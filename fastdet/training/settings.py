@@ -57,7 +57,7 @@ class Settings:
     momentum: float | None = _setting("Recipe", "SGD's momentum, or AdamW's first beta.", low=0, high=0.9999)
     weight_decay: float | None = _setting("Recipe", "Weight decay, except on biases and norms.", low=0)
     schedule: Literal["cosine", "steps"] | None = _setting("Recipe", "cosine, or the paper's two tenfold drops.")
-    warmup: float | None = _setting("Recipe", "The share of the run in which the rate rises.", low=0, high=1)
+    warmup: float | None = _setting("Recipe", "The share of the run in which the rate rises.", low=0, high=0.99)
     clip_value: float | None = _setting("Recipe", "Clip each gradient value to this; 0 is off.", low=0)
     clip_norm: float | None = _setting("Recipe", "Clip the gradients' norm to this; 0 is off.", low=0)
     localization_weight: float | None = _setting("Recipe", "A factor on the loss's box term.", low=0)

@@ -1,0 +1,93 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from torch.testing import assert_close
+
+from fastdet.errors import FastdetError
+from fastdet.models import SSD300, load_model, save_model
+from fastdet.models.model_file import read_notes
+from python_tests.models.small import BUILDERS, random_images
+
+
+@pytest.fixture
+def saved(tmp_path):
+    path = tmp_path / "model.safetensors"
+    save_model(BUILDERS["yolo-fc"](["cat"]), path, {"ap": 0.5})
+    return path
+
+
+def change_description(path, **changes):
+    with safe_open(path, "pt") as file:
+        description = json.loads(file.metadata()["fastdet"])
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    save_file(tensors, path, {"fastdet": json.dumps(description | changes)})
+
+
+def test_the_file_alone_rebuilds_the_model(tmp_path, model):
+    if isinstance(model, SSD300):
+        model.fit_priors(torch.tensor([[0, 0, 0.05, 0.05]]))
+    images = random_images(model)
+    expected = model.candidates(model(images))
+    save_model(model.to(memory_format=torch.channels_last), tmp_path / "any name.bin")
+    loaded = load_model(tmp_path / "any name.bin")
+    assert (type(loaded), loaded.classes, loaded.training) == (type(model), ["cat", "Dog", "née"], False)
+    assert_close(loaded.candidates(loaded(images)), expected, rtol=0, atol=0)
+
+
+def test_a_run_folder_stands_for_its_model(saved):
+    assert load_model(saved.parent).classes == ["cat"]
+    assert read_notes(saved.parent) == {"ap": 0.5}
+    saved.unlink()
+    with pytest.raises(FastdetError, match=r"holds no model\.safetensors"):
+        load_model(saved.parent)
+    with pytest.raises(FastdetError, match="No such file"):
+        load_model(saved)
+
+
+def test_the_file_gets_the_usual_permissions(saved):
+    usual = saved.with_name("usual")
+    usual.touch()
+    assert saved.stat().st_mode == usual.stat().st_mode
+
+
+@pytest.mark.parametrize("kind", ["safetensors", "zip", "pickle"])
+@pytest.mark.parametrize("kept", [0, 5, 100, -1])
+def test_a_truncated_file_is_named(saved, kind, kept):
+    if kind != "safetensors":
+        torch.save({"weight": torch.ones(100)}, saved, _use_new_zipfile_serialization=kind == "zip")
+    saved.write_bytes(saved.read_bytes()[:kept])
+    with pytest.raises(FastdetError, match=r"model\.safetensors is truncated"):
+        load_model(saved)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"format_version": 2}, "version 2.*Upgrade"),
+        ({"architecture": "detr"}, "detr"),
+        ({"classes": ["cat", "dog"]}, "size mismatch"),
+    ],
+)
+def test_a_description_that_cannot_be_followed_says_why(saved, changes, message):
+    change_description(saved, **changes)
+    with pytest.raises(FastdetError, match=message):
+        load_model(saved)
+
+
+class Touch:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
+
+
+def test_pickled_objects_are_never_built(tmp_path):
+    torch.save({"weight": Touch(tmp_path / "touched")}, tmp_path / "objects.pth")
+    with pytest.raises(FastdetError, match="Python objects"):
+        load_model(tmp_path / "objects.pth")
+    assert not (tmp_path / "touched").exists()

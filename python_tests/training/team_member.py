@@ -1,0 +1,56 @@
+"""What each process of test_processes.py runs. The test calls the same functions alone, for the right answers."""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+
+import fastdet
+from fastdet.data import read_dataset
+from fastdet.models import load_model
+from fastdet.training import Settings
+from fastdet.training.learner import Learner
+from fastdet.training.processes import join_team
+from fastdet.training.validation import Validator
+from python_tests.models.small import BUILDERS, random_images
+
+BOXES = torch.tensor([[0.1, 0.1, 0.5, 0.6], [0.6, 0.5, 0.9, 0.9], [0.0, 0.7, 0.2, 0.9]]).expand(3, 3, 4)
+# The first process gets the first and last image, the second the middle one.
+CASES = {
+    "unequal": [[0, 1, 1], [1, -1, -1], [0, 0, -1]],
+    "one has no objects": [[0, 1, -1], [-1, -1, -1], [1, -1, -1]],
+    "none has objects": [[-1, -1, -1]] * 3,
+}
+
+
+def gradients(team):
+    results = {}
+    for name in ("ssd", "yolo-fc"):
+        torch.manual_seed(0)
+        model = BUILDERS[name](["a", "b"])
+        learner = Learner(model, Settings(precision="float32", weight_decay=0, backbone_rate=1), team)
+        model.eval()  # freezes batch norm and dropout
+        for case, labels in CASES.items():
+            model.zero_grad()
+            batch = random_images(model, 3), BOXES, torch.tensor(labels)
+            learner.backward(tuple(part[team.rank :: team.size] for part in batch))
+            results[f"{name}, {case}"] = torch.cat([own.grad.flatten() for own in model.parameters()])
+    return results
+
+
+def validations(team, data, run):
+    """On all five images, and on one, which leaves a process without any."""
+    model, split = load_model(run), read_dataset(data).split("val")
+    parts = (split, split[:1])
+    return [list(Validator(part, model.input_size, 1, 0, team)(model, torch.float32, 1.0)) for part in parts]
+
+
+if __name__ == "__main__":
+    data, folder, settings = sys.argv[1], Path(sys.argv[2]), json.loads(sys.argv[3])
+    with join_team("cpu") as team:
+        fastdet.train(data, folder / "run", epochs=20, **settings)
+        result = fastdet.train(data, folder / "run", epochs=21, resume=True, **settings)
+        fastdet.train(data, folder / "timed", minutes=0.05, **settings)
+        report = {"gradients": gradients(team), "validations": validations(team, data, folder / "run"), "ap": result.ap}
+        torch.save(report, folder / f"{team.rank}.pt")
