@@ -43,7 +43,7 @@ def count_unrepresentable(
         count = ssd.unrepresentable(boxes[None], torch.zeros(1, len(boxes), dtype=torch.int64))
     else:
         yolo = YOLOv1(1, "tiny", grid_size=grid_size)  # only the grid matters
-        per_image = boxes.split(np.bincount(split.image_indices[~split.ignore]).tolist()) if len(boxes) else ()
+        per_image = torch.split(boxes, np.bincount(split.image_indices[~split.ignore], minlength=1).tolist())
         count = sum(yolo.unrepresentable(own[None], torch.zeros(1, len(own), dtype=torch.int64)) for own in per_image)
     return Unrepresentable(model, count, len(boxes))
 

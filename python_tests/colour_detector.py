@@ -22,7 +22,7 @@ def colour_detector():
         2, [[16, 3, 16, 0]], classes=["red", "green"], head="conv", grid_size=4, boxes_per_cell=1, input_size=64
     )
     average, *identities, last = (layer for layer in model.modules() if isinstance(layer, nn.Conv2d))
-    average.weight.copy_(torch.eye(3)[:, :, None, None] / 16**2)
+    average.weight.zero_()[..., 2:14, 2:14] = torch.eye(3)[:, :, None, None] / 12**2  # resizing blurs the edges
     for layer in identities:
         nn.init.dirac_(layer.weight)
     weights = last.weight.zero_()[..., 0, 0]

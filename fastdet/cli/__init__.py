@@ -7,18 +7,19 @@ import typer
 
 from fastdet import __version__
 from fastdet.cli import commands
-from fastdet.cli.train import train
+from fastdet.cli.train import GroupedHelp, train
 from fastdet.errors import FastdetError
 
 app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # Its tables cut long option names short.
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(commands.demo)
 app.command()(commands.check)
-app.command()(train)
+app.command(cls=GroupedHelp)(train)
 app.command("eval")(commands.evaluate)
 app.command()(commands.predict)
 app.command()(commands.export)
@@ -37,6 +38,7 @@ def _root(
 ) -> None:
     """Train, score, run and export SSD300 and YOLOv1 object detectors.
 
+    \b
     Example: fastdet train my_data --out runs/first --backbone resnet18.a1_in1k --minutes 10
     """
 

@@ -27,10 +27,13 @@ _MAX_CAPPED_LINES = 10
 
 def demo(
     out: Annotated[Path | None, Option(metavar="DIR", help="Default: runs/demo, numbered if that exists.")] = None,
-    minutes: Annotated[float, Option(help="How long to train.")] = 0.6,
+    minutes: Annotated[float | None, Option(help="How long to train. Default: under a minute.")] = None,
 ) -> None:
-    """Train, score and run a small detector on generated shapes, offline, and time the kernels.
+    """Train and show a small detector, offline.
 
+    It learns generated shapes, is scored, and has its detections drawn. Then the kernels are timed.
+
+    \b
     Example: fastdet demo --out runs/demo
     """
     from fastdet.demo import run_demo
@@ -54,6 +57,7 @@ def check(
 ) -> None:
     """List a data set's classes, counts and problems. Exits with 0 if it can be trained on.
 
+    \b
     Example: fastdet check my_data --samples samples.jpg --augmentation ssd
     """
     _check_new(samples, overwrite)
@@ -91,6 +95,7 @@ def evaluate(
 ) -> None:
     """Score a model under the COCO and Pascal VOC protocols.
 
+    \b
     Example: fastdet eval runs/first my_data --split test --curves curves.png
     """
     _check_new(curves, overwrite)
@@ -119,7 +124,7 @@ def evaluate(
 
 def predict(
     run: Run,
-    paths: Annotated[list[Path], Argument(metavar="PATH...", help="Images, videos or folders of them.")],
+    paths: Annotated[list[Path], Argument(help="Images, videos or folders of them.")],
     out: Annotated[Path, Option(metavar="DIR", help="The folder for the pictures and detections.json.")],
     min_score: MinScore = 0.5,
     iou_threshold: IouThreshold = 0.45,
@@ -134,6 +139,7 @@ def predict(
 ) -> None:
     """Find objects in images and videos. Exits with 1 if a file could not be read; the rest are still done.
 
+    \b
     Example: fastdet predict runs/first photos/ clip.mp4 --out found --min-score 0.3
     """
     from fastdet import hardware, prediction
@@ -172,8 +178,9 @@ def export(
     max_detections: MaxDetections = 200,
     overwrite: Overwrite = False,
 ) -> None:
-    """Write one ONNX file that goes from uint8 RGB images to final boxes.
+    """Write one ONNX file, from pixels to final boxes.
 
+    \b
     Example: fastdet export runs/first --out model.onnx
     """
     _check_new(out, overwrite)
@@ -184,8 +191,9 @@ def export(
 
 
 def info(as_json: AsJson = False) -> None:
-    """Show versions, the instruction set and the backends, and why any is missing.
+    """Show versions and backends, and why any is missing.
 
+    \b
     Example: fastdet info
     """
     from fastdet.environment import describe_environment, format_environment

@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-Run = Annotated[Path, Argument(metavar="RUN", help="A run folder or a weights file.")]
-Data = Annotated[Path, Argument(metavar="DATA", help="A data set in Pascal VOC, COCO or YOLO layout.")]
+Run = Annotated[Path, Argument(help="A run folder or a weights file.")]
+Data = Annotated[Path, Argument(help="A data set in Pascal VOC, COCO or YOLO layout.")]
 
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace output files that exist.")]

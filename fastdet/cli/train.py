@@ -1,22 +1,37 @@
 """`fastdet train`, whose options are made from the fields of `Settings`, so that the two cannot drift apart."""
 
 import os
+from collections import defaultdict
 from dataclasses import Field, fields
 from inspect import Parameter, signature
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from fastdet import training
 from fastdet.cli.options import Data
 
 
+class GroupedHelp(TyperCommand):
+    """Lists the many options under their groups' headings."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        groups = defaultdict(list)
+        for parameter in self.get_params(ctx):
+            groups[getattr(parameter, "rich_help_panel", None) or "Basics"].append(parameter.get_help_record(ctx))
+        for heading, rows in groups.items():
+            with formatter.section(heading):
+                formatter.write_dl(rows, col_max=24)
+
+
 def train(
     data: Data, out: Annotated[Path, typer.Option(metavar="RUN", help="The folder for this run.")], **settings: Any
 ) -> None:
-    """Train a detector. Ctrl-C is safe: --resume goes on from there.
+    """Train a detector on a data set. Ctrl-C is safe: --resume goes on from there.
 
+    \b
     Example: fastdet train my_data --out runs/first --backbone resnet18.a1_in1k --minutes 10
     """
     result = training.train(data, out, **settings)

@@ -17,6 +17,7 @@ from fastdet.training import Settings, train
 _SPLIT_SIZES = {"train": 1000, "val": 50, "test": 100}
 _MODEL = {"model": "yolov1", "backbone": "tiny", "pretrained": False, "input_size": IMAGE_SIDE}
 _PICTURED_IMAGES = 12
+_MINUTES = 0.75  # a time, not epochs, so that a slow machine ends as soon as a fast one
 
 
 @dataclass(frozen=True)
@@ -37,9 +38,11 @@ class Demo:
 
 def run_demo(out: str | os.PathLike[str] | None = None, **settings: Any) -> Demo:
     """Trains a tiny YOLOv1 from scratch on generated shapes. `settings` are those of `fastdet.train`."""
+    if settings.get("epochs") is None and settings.get("minutes") is None:
+        settings["minutes"] = _MINUTES
     Settings(**settings)  # refuses bad ones before any file is made
     folder = _first_free_folder() if out is None else Path(out)
-    data, run, picture = folder / "data", folder / "run", folder / "detections.jpg"
+    data, run, picture = folder / "data", folder / "run", folder / "detections.png"
     for path in (data, run, picture):
         if os.path.lexists(path):
             raise FastdetError(f"{path} already exists; give the demo a new folder with --out")

@@ -18,8 +18,8 @@ from fastdet.prediction.pipeline import detect_frames
 from fastdet.prediction.postprocess import detection_options
 from fastdet.prediction.sources import ErrorHandler, Frame, Source, frames_of, is_one_image, raise_error
 
-# A CPU gains nothing from large batches. 64 images fill a large GPU, and take about 5 GB in VGG16 at float32.
-_CPU_BATCH, _SMALL_GPU_BATCH, _LARGE_GPU_BATCH = 4, 16, 64
+# A CPU gains little from larger batches. A large GPU needs them, and has room for their gigabytes of activations.
+_CPU_BATCH, _SMALL_GPU_BATCH, _LARGE_GPU_BATCH = 8, 16, 64
 _LARGE_GPU_BYTES = 15 << 30
 
 

@@ -16,7 +16,7 @@ from fastdet.errors import FastdetError
 from fastdet.prediction.pipeline import ahead, thread_count, thread_pool
 from fastdet.prediction.plan import COCO_FILE, DETECTIONS_FILE, check_outputs, plan_pictures
 from fastdet.prediction.predictor import Prediction, Predictor
-from fastdet.prediction.results import Row, category_ids_of, coco_rows, detection_rows, json_list
+from fastdet.prediction.results import CocoId, Row, category_ids_of, coco_rows, detection_rows, json_list
 from fastdet.prediction.sources import Frame
 from fastdet.prediction.video import is_video, video_facts, write_video
 
@@ -118,7 +118,7 @@ def _coco_writer(
 ) -> Callable[[Prediction], Iterable[Row]]:
     if ids_from is None:
         return lambda prediction: coco_rows(prediction, str(prediction.path), classes)
-    known = {}
+    known: dict[Path, tuple[CocoId, list[CocoId | None]]] = {}
     for split in read_dataset(ids_from).splits.values():
         category_ids = category_ids_of(split, classes)
         known |= {record.path.resolve(): (record.image_id, category_ids) for record in split}

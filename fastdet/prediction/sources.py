@@ -44,7 +44,7 @@ def is_one_image(source: object) -> bool:
 def files_in(folder: Path) -> list[Path]:
     """The images and videos in a folder and its subfolders, sorted, and spelt as `folder` is."""
     tree = FileTree(os.path.abspath(folder))
-    files = [folder.joinpath(*tree.parts(file)) for file in tree.files(*IMAGE_SUFFIXES, *VIDEO_SUFFIXES)]
+    files = [folder / Path(file).relative_to(tree.root) for file in tree.files(*IMAGE_SUFFIXES, *VIDEO_SUFFIXES)]
     if not files:
         raise FastdetError(f"{folder} holds no images or videos")
     return files
@@ -74,8 +74,9 @@ def _as_rgb(image: Any) -> Pixels:
     """Always a copy, because we read ahead and a camera may reuse its buffer."""
     if isinstance(image, Image.Image):
         image = ImageOps.exif_transpose(image)
+        mode = "RGBA" if image.has_transparency_data else "RGB"
         # Pillow's own conversion would clip 16-bit grey to white.
-        image = np.asarray(image if image.mode.startswith("I;16") else image.convert("RGB"))
+        image = np.asarray(image if image.mode.startswith("I;16") else image.convert(mode))
     shape, channel_counts = list(image.shape), (1, 3, 4)
     if isinstance(image, Tensor):
         if image.ndim == 3 and shape[0] in channel_counts:
@@ -97,4 +98,6 @@ def _as_rgb(image: Any) -> Pixels:
         image = image >> 8
     elif image.dtype != np.uint8:
         raise FastdetError(f"An image must be uint8, uint16 or float; got {image.dtype}")
-    return np.array(np.broadcast_to(image[..., :3], (*image.shape[:2], 3)), dtype=np.uint8, order="C")
+    if image.shape[2] == 4:  # on white, as files are read
+        image = np.rint(255 - (255 - image[..., :3]) * (image[..., 3:] / np.float32(255)))
+    return np.array(np.broadcast_to(image, (*image.shape[:2], 3)), dtype=np.uint8, order="C")

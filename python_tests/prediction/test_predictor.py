@@ -58,6 +58,14 @@ def test_grey_images_have_three_equal_channels(predictor):
         assert predictor(image).scores.tolist() == pytest.approx([0.8, 0.8], abs=1e-3)
 
 
+def test_transparency_gives_the_same_in_memory_as_in_a_file(predictor, tmp_path):
+    alpha = 255 - scene((2, 3, (204, 204, 204)))[..., 0]
+    image = Image.fromarray(np.dstack([scene(), alpha]))
+    image.save(tmp_path / "a.png")
+    for found in predictor([tmp_path / "a.png", image, np.asarray(image)]):
+        assert found.scores.tolist() == pytest.approx([0.8, 0.8], abs=1e-3)
+
+
 def test_exif_rotation_is_applied(predictor, tmp_path):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
