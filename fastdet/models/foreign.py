@@ -79,7 +79,7 @@ def import_ssd(weights: Mapping[str, Tensor]) -> SSD300 | None:
             renamed[f"{name}.{kind}"] = weights[f"{theirs}.{kind}"]
         for level, priors in enumerate(per_cell):
             parts = [weights[f"{head}.{level}.{kind}"] for head in (layout.offsets, layout.logits)]
-            by_prior = torch.cat([part.unflatten(0, (priors, -1)) for part in parts], dim=1)
+            by_prior = torch.cat([torch.unflatten(part, 0, (priors, -1)) for part in parts], dim=1)
             renamed[f"heads.{level}.{kind}"] = by_prior.flatten(0, 1)
     model.load_state_dict(renamed)
     return model

@@ -88,8 +88,8 @@ class SSD300(Detector):
     def _predict(self, images: Tensor) -> SSDOutputs:
         sources = self.neck(self.backbone(images))
         levels = [head(source).permute(0, 2, 3, 1).flatten(1) for head, source in zip(self.heads, sources, strict=True)]
-        values = torch.cat(levels, dim=1).unflatten(1, (-1, self._slots))
-        offsets, logits = values.split([_OFFSETS, self._slots - _OFFSETS], dim=2)
+        values = torch.unflatten(torch.cat(levels, dim=1), 1, (-1, self._slots))
+        offsets, logits = torch.split(values, [_OFFSETS, self._slots - _OFFSETS], dim=2)
         return SSDOutputs(offsets.contiguous(), logits.contiguous())
 
     def loss_terms(self, outputs: SSDOutputs, boxes: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
@@ -109,9 +109,9 @@ class SSD300(Detector):
 
     def unrepresentable(self, boxes: Tensor, labels: Tensor) -> int:
         """How many truths are too small or thin for every prior: their best IoU is under 0.25."""
-        centres, sizes = self.priors.split(2, dim=1)
+        centres, sizes = self.priors.chunk(2, dim=1)
         corners = torch.cat([centres - sizes / 2, centres + sizes / 2], dim=1)
-        chunks = boxes[labels >= 0].split(_TRUTHS_AT_ONCE)
+        chunks = torch.split(boxes[labels >= 0], _TRUTHS_AT_ONCE)
         return sum(int((ops.box_iou(chunk, corners).amax(dim=1) < _USABLE_IOU).sum()) for chunk in chunks)
 
     def fit_priors(self, boxes: Tensor) -> None:

@@ -26,7 +26,7 @@ class TensorFile(NamedTuple):
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], description: Mapping[str, Any]) -> None:
     """Write a safetensors file atomically, with `description` and the format version as JSON in its header."""
     metadata = {_METADATA_KEY: json.dumps({"format_version": FORMAT_VERSION, **description})}
-    packed = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    packed = {name: tensor.detach().contiguous().cpu() for name, tensor in tensors.items()}
     with atomic_write(path) as temporary:
         temporary.touch()
         usual_mode = temporary.stat().st_mode

@@ -112,7 +112,7 @@ class YOLOv1(Detector):
     def _predict(self, images: Tensor) -> Tensor:
         values: Tensor = self.head(self.backbone(images)[-1])
         if self._is_dense:
-            return values.unflatten(1, (self.grid_size, self.grid_size, self._slots))
+            return torch.unflatten(values, 1, (self.grid_size, self.grid_size, self._slots))
         return values.permute(0, 2, 3, 1).contiguous()
 
     def _targets(self, boxes: Tensor, labels: Tensor) -> Tensor:

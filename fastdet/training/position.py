@@ -1,6 +1,6 @@
 """Where a run stands: all of its state except the tensors."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from fastdet.training.history import Epoch
@@ -25,4 +25,4 @@ class Position:
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> Self:
-        return cls(**(values | {"history": [Epoch(**row) for row in values["history"]]}))
+        return replace(cls(**values), history=[Epoch(**row) for row in values["history"]])

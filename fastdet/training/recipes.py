@@ -22,7 +22,7 @@ _LOWEST_RATE = 0.01  # of the peak, where the warm-up starts and the cosine ends
 _LARGE_SET = 2_000  # images; from here on a GPU's larger batch still leaves plenty of steps
 _SHORT_RUN = 200_000  # images seen; up to here a model lacks time more than it overfits
 
-_PAPER_BASE = {
+_PAPER_BASE: dict[str, Any] = {
     "optimizer": "sgd",
     "momentum": 0.9,
     "weight_decay": 5e-4,

@@ -1,6 +1,7 @@
 """A run's progress bar and messages, on standard error."""
 
 import sys
+from typing import Never
 
 from tqdm import tqdm
 
@@ -10,7 +11,7 @@ from fastdet.training.history import Epoch
 class Reporter:
     def __init__(self, is_on: bool) -> None:
         self._is_on = is_on
-        self._bar: tqdm[None] | None = None
+        self._bar: tqdm[Never] | None = None
 
     def say(self, message: str) -> None:
         if self._is_on:

@@ -15,9 +15,9 @@ from fastdet.models.tensor_files import TensorFile, read_tensors
 from fastdet.training.history import Epoch
 from fastdet.training.settings import Settings
 
-# A resumed run takes these from the new call, since they describe the machine and the call rather than the run.
-_OF_THIS_CALL = ("device", "workers", "resume", "overwrite", "progress")
-_CHANGEABLE = ("epochs", "minutes", "validate_every", "precision", "learning_rate", "clip_norm")
+# A resumed run always takes the first kind from the new call, and the second kind if they are given.
+_OF_THIS_CALL = ("resume", "overwrite", "progress")
+_CHANGEABLE = ("epochs", "minutes", "validate_every", "learning_rate", "clip_norm", "device", "precision", "workers")
 
 
 class RunFolder:

@@ -37,8 +37,6 @@ def run_training(
     with join_team(settings.device) as team:
         reporter = Reporter(settings.progress and team.is_writer)
         train, val = _read_splits(data, settings, reporter)
-        if settings.workers is None:
-            settings = replace(settings, workers=default_workers(team))
         torch.manual_seed(settings.seed)
         if state is None:
             if settings.resume:
@@ -53,6 +51,8 @@ def run_training(
         splits = train.with_classes(learner.model.classes), val.with_classes(learner.model.classes)
         if team.is_writer:
             run.prepare(settings, data)
+        if settings.workers is None:  # left open in the record, as the run may be resumed on another machine
+            settings = replace(settings, workers=default_workers(team))
         reporter.say(_summary(settings, learner, splits, team))
         with _tuned_machine(team, settings.workers or 0):
             return Loop(learner, position, splits, settings, run, team, reporter).run(started)

@@ -17,9 +17,9 @@ from python_tests.training.small import tensors_of, write_squares
 
 
 def test_a_run_learns_and_leaves_its_files(tmp_path, run, capsys):
-    data = write_squares(tmp_path / "data", train=48, val=12)
+    data = write_squares(tmp_path / "data", train=96, val=24)
     shape = {"model": "yolov1", "backbone": "tiny", "input_size": 64, "grid_size": 2}
-    result = fastdet.train(data, run, epochs=41, precision="float32", workers=0, **shape)
+    result = fastdet.train(data, run, epochs=21, precision="float32", workers=0, **shape)
     assert result.ap50 > 0.8
     assert evaluate(run, data, precision="float32").ap == pytest.approx(result.ap, abs=0.01)
 
@@ -28,8 +28,8 @@ def test_a_run_learns_and_leaves_its_files(tmp_path, run, capsys):
     assert cv2.imread(str(run / "curves.png")).std() > 0
     assert json.loads((run / "settings.json").read_text())["settings"]["optimizer"] == "adamw"
     rows = list(csv.DictReader((run / "log.csv").read_text().splitlines()))
-    assert [int(row["epoch"]) for row in rows] == list(range(1, 42))
-    assert [int(row["epoch"]) for row in rows if row["ap"]] == list(range(1, 42, 4))
+    assert [int(row["epoch"]) for row in rows] == list(range(1, 22))
+    assert [int(row["epoch"]) for row in rows if row["ap"]] == list(range(1, 22, 4))
     assert float(rows[-1]["train_loss"]) < float(rows[0]["train_loss"])
     output = capsys.readouterr()
     assert output.out == ""
