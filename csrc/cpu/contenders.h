@@ -5,15 +5,7 @@
 
 namespace fastdet::FASTDET_ISA {
 
-// Contenders are finite, and an inverted one is made empty, which changes none of its IoUs. That spares the inner loops
-// most of `iou`'s guards: this is the IoU wherever that is above 0, and otherwise at most 0, or NaN.
-template <class V>
-FASTDET_INLINE V overlap(const Box<V>& a, V area_a, const Box<V>& b, V area_b) {
-  const V width = at_least(at_most(a.x2, b.x2) - at_least(a.x1, b.x1), V{});
-  const V shared = width * (at_most(a.y2, b.y2) - at_least(a.y1, b.y1));
-  return shared / ((area_a + area_b) - shared);
-}
-
+// Contenders are finite, and an inverted one is made empty, which changes none of its IoUs. So areas need no guards.
 template <class V>
 FASTDET_INLINE V plain_area(const Box<V>& box) {
   return (box.x2 - box.x1) * (box.y2 - box.y1);

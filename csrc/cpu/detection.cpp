@@ -13,12 +13,14 @@ class ScoredBoxes final : public Scene<T> {
   explicit ScoredBoxes(const MulticlassNms<T, S>& problem)
       : Scene<T>(problem.batch, problem.rows, problem.classes), problem_(problem) {}
 
-  void rate_rows(int64_t image, int64_t begin, int64_t end, Lanes<T>*, T* best) const override {
+  int64_t find_live(int64_t image, int64_t begin, int64_t end, Lanes<T>*, LiveRows<T> live) const override {
     const int64_t classes = problem_.classes;
     const S* matrix = scores_of(image);
     for (int64_t first = begin; first < end; first += kLanes<T>) {
-      store_first(best + first, consecutive_rows<T>(matrix, classes, first, end).highest(0, classes), end - first);
+      live.add(counting_from<Integer<T>>(first), consecutive_rows<T>(matrix, classes, first, end).highest(0, classes),
+               end - first);
     }
+    return live.count;
   }
 
   const Lanes<T>* scores(int64_t image, const Integer<T>* list, int64_t count, Lanes<T>* tile) const override {
@@ -45,25 +47,29 @@ class SsdScene final : public Scene<T> {
         outputs_(outputs),
         least_lead_(threshold > T(kLeastScreened) ? logarithm(threshold) - T(kMargin) : -kInfinity<T>) {}
 
-  void rate_rows(int64_t image, int64_t begin, int64_t end, Lanes<T>* tile, T* best) const override {
+  int64_t find_live(int64_t image, int64_t begin, int64_t end, Lanes<T>* tile, LiveRows<T> live) const override {
     constexpr int kStep = kLanes<T>;
     const int64_t columns = outputs_.columns;
     const S* logits = logits_of(image);
-    Integer<T> waiting[3 * kStep];
+    const auto add_waiting = [&](const Integer<T>* list, int64_t size) {
+      live.add(load(list), highest_column(scores(image, list, size, tile), columns - 1), size);
+    };
+    Integer<T> waiting[2 * kStep] = {};
     int64_t count = 0;
     for (int64_t first = begin; first < end; first += kStep) {
       const TileRows<T, S> rows = consecutive_rows<T>(logits, columns, first, end);
       const Lanes<T> lead = rows.highest(1, columns) - rows.column(0);
       const LaneSet passing = lanes_where(lead >= least_lead_) & first_lanes<T>(end - first);
-      store_first(best + first, broadcast(-kInfinity<T>), end - first);
-      store_packed(waiting + count, lane_numbers<Integer<T>>() + Integer<T>(first), passing);
+
+      store_packed(waiting + count, counting_from<Integer<T>>(first), passing);
       count += size_of(passing);
       if (count < kStep) continue;
-      rate_exactly(image, waiting, kStep, tile, best);
+      add_waiting(waiting, kStep);
       store(waiting, load(waiting + kStep));
       count -= kStep;
     }
-    if (count > 0) rate_exactly(image, waiting, count, tile, best);
+    if (count > 0) add_waiting(waiting, count);
+    return live.count;
   }
 
   const Lanes<T>* scores(int64_t image, const Integer<T>* list, int64_t count, Lanes<T>* tile) const override {
@@ -88,13 +94,6 @@ class SsdScene final : public Scene<T> {
   static constexpr double kMargin = 1e-3, kLeastScreened = 1e-30;
 
   const S* logits_of(int64_t image) const { return outputs_.logits + image * outputs_.prior_count * outputs_.columns; }
-
-  void rate_exactly(int64_t image, const Integer<T>* list, int64_t count, Lanes<T>* tile, T* best) const {
-    const Lanes<T>* class_scores = scores(image, list, count, tile);
-    Lanes<T> highest = class_scores[0];
-    for (int64_t label = 1; label < this->classes; ++label) highest = at_least(highest, class_scores[label]);
-    scatter_as<T>(highest, count, [&](int lane) FASTDET_LAMBDA { return best + list[lane]; });
-  }
 
   const SsdOutputs<T, S>& outputs_;
   const T least_lead_;

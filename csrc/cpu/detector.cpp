@@ -12,6 +12,9 @@ namespace {
 // which keeps the cost of revisiting rows to a fraction of the whole.
 constexpr int64_t kFirstBandRowsPerDetection = 2, kLeastBandRows = 64, kBandGrowth = 4;
 
+// Threads share one image in chunks of this many rows. Each chunk's list has room for a vector's overrun.
+constexpr int64_t kChunkRows = 512, kChunkRoom = kChunkRows + 16;
+
 template <class T>
 int64_t rating_cycles(const Scene<T>& scene) {
   return 2 + divide_up(3 * scene.classes, kLanes<T>);
@@ -25,9 +28,9 @@ class Detector {
       : scene_(scene),
         options_(options),
         tile_(scene.classes + 1),
-        best_(scene.rows),
-        live_keys_(scene.rows),
-        live_rows_(scene.rows),
+        chunk_counts_(divide_up(scene.rows, kChunkRows)),
+        live_keys_(divide_up(scene.rows, kChunkRows) * kChunkRoom),
+        live_rows_(divide_up(scene.rows, kChunkRows) * kChunkRoom),
         list_(scene.rows),
         taken_(scene.classes) {}
 
@@ -62,20 +65,19 @@ class Detector {
 
   // Lists the rows that have a candidate, with the keys of their best scores.
   int64_t find_live_rows() {
-    const int64_t rows = scene_.rows;
-    parallel_for(rows, rating_cycles(scene_), [&](int64_t begin, int64_t end) {
-      if (begin == 0) return scene_.rate_rows(image_, begin, end, tile_, best_);
-      scene_.rate_rows(image_, begin, end, Buffer<Lanes<T>>(scene_.classes + 1), best_);
+    const int64_t chunks = divide_up(scene_.rows, kChunkRows);
+    parallel_for(chunks, kChunkRows * rating_cycles(scene_), [this](int64_t begin, int64_t end) {
+      const LiveRows<T> live{options_.score_threshold, live_rows_ + begin * kChunkRoom,
+                             live_keys_ + begin * kChunkRoom};
+      const Buffer<Lanes<T>> tile(scene_.classes + 1);
+      fill<int64_t>(chunk_counts_ + begin, end - begin, 0);
+      chunk_counts_[begin] =
+          scene_.find_live(image_, begin * kChunkRows, at_most(end * kChunkRows, scene_.rows), tile, live);
     });
-    const T *best = best_, threshold = options_.score_threshold;
-    Key* keys = live_keys_;
-    Integer<T>* numbers = live_rows_;
-    int64_t live = 0;
-    for (int64_t first = 0; first < rows; first += kStep) {
-      const LaneSet lanes = lanes_where(load(best + first) > threshold) & first_lanes<T>(rows - first);
-      store_packed(keys + live, order_keys<T>(load(best + first)), lanes);
-      store_packed(numbers + live, lane_numbers<Integer<T>>() + Integer<T>(first), lanes);
-      live += size_of(lanes);
+    int64_t live = chunk_counts_[0];
+    for (int64_t chunk = 1; chunk < chunks; live += chunk_counts_[chunk++]) {
+      memmove(live_rows_ + live, live_rows_ + chunk * kChunkRoom, chunk_counts_[chunk] * sizeof(Key));
+      memmove(live_keys_ + live, live_keys_ + chunk * kChunkRoom, chunk_counts_[chunk] * sizeof(Key));
     }
     return live;
   }
@@ -90,7 +92,6 @@ class Detector {
       listed += size_of(lanes);
     }
     const int64_t classes = scene_.classes, top_k = options_.top_k, *taken = taken_;
-    const T threshold = options_.score_threshold;
     for (int64_t first = 0; first < listed; first += kStep) {
       band_keys_.reserve(count + kStep * classes, count), band_indices_.reserve(count + kStep * classes, count);
       Key *keys = band_keys_, *indices = band_indices_;
@@ -100,7 +101,7 @@ class Detector {
       for (int64_t label = 0; label < classes; ++label) {
         if (taken[label] == top_k) continue;
         const Lanes<Key> key = order_keys<T>(scores[label]);
-        const LaneSet lanes = lanes_where((scores[label] > threshold) & (key - floor <= ceiling - floor)) & present;
+        const LaneSet lanes = lanes_where(key - floor <= ceiling - floor) & present;
         store_packed(keys + count, ~key, lanes);
         store_packed(indices + count, origins + Key(label), lanes);
         count += size_of(lanes);
@@ -149,7 +150,7 @@ class Detector {
   const Detections<T>& options_;
   int64_t image_ = 0, kept_ = 0, open_classes_ = 0;
   Buffer<Lanes<T>> tile_;
-  Buffer<T> best_;
+  Buffer<int64_t> chunk_counts_;
   Buffer<Key> live_keys_;
   Buffer<Integer<T>> live_rows_, list_;
   Buffer<int64_t> taken_;  // by class, towards top_k

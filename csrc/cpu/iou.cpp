@@ -25,16 +25,13 @@ void fill_block(const Box<T>* boxes1, int64_t rows, const Box<T>* boxes2, int64_
     T areas[kStep];
     store(areas, area(load_tile(boxes1 + first, rows - first)));
     for (int64_t row = first; row < at_most(first + kStep, rows); ++row) {
-      const BoxTile<T> box = broadcast_box(boxes1[row]);
-      const Lanes<T> box_area = broadcast(areas[row - first]);
+      const MeasuredTile<T> box{broadcast_box(boxes1[row]), broadcast(areas[row - first])};
       const int64_t whole = row < overrunning_rows ? columns : columns - (kStep - 1);
       T* output = iou_rows + row * stride;
       const MeasuredTile<T>* tile = tiles;
       int64_t column = 0;
-      for (; column < whole; column += kStep, ++tile)
-        store(output + column, iou(box, box_area, tile->boxes, tile->areas));
-      if (column < columns)
-        store_first(output + column, iou(box, box_area, tile->boxes, tile->areas), columns - column);
+      for (; column < whole; column += kStep, ++tile) store(output + column, box.iou_with(*tile));
+      if (column < columns) store_first(output + column, box.iou_with(*tile), columns - column);
     }
   }
 }

@@ -78,7 +78,7 @@ typename Matcher<T>::Choice Matcher<T>::choose(const Box<T>& truth_box, Integer<
       const int lane = 31 - __builtin_clz(visits);
       visits ^= 1 << lane;
       const int64_t tile = group * kStep + lane, first = tile * kStep;
-      Lanes<T> ious = iou(box, box_area, tiles[tile].boxes, tiles[tile].areas);
+      Lanes<T> ious = tiles[tile].iou_with({box, box_area});
       if constexpr (IsFirst) {
         const Lanes<T> earlier = load(best_ious + first);
         store(matches + first, ious > earlier ? broadcast(truth) : load(matches + first));
@@ -92,7 +92,7 @@ typename Matcher<T>::Choice Matcher<T>::choose(const Box<T>& truth_box, Integer<
     } while (visits);
     to_beat = highest_lane(best);
   }
-  const Integers<T> priors = best_tile * kStep + lane_numbers<Integer<T>>();
+  const Integers<T> priors = best_tile * kStep + counting_from<Integer<T>>(0);
   return {to_beat, lowest_lane(best == to_beat ? priors : broadcast(Integer<T>(INT32_MAX)))};
 }
 
@@ -129,6 +129,7 @@ const Integer<T>* Matcher<T>::match(int64_t image) {
     const auto [overlap, prior] = choices_[truth];
     if (overlap > 0) matches_[prior] = truth, owners_[prior] = -1, owner_ious_[prior] = 0;
   }
+  store(matches_ + matching_.prior_count, broadcast(Integer<T>(-1)));
   return matches_;
 }
 

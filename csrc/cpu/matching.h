@@ -27,7 +27,7 @@ class Matcher {
  public:
   Matcher(const Matching<T>& matching, const PriorIndex<T>& index);
 
-  // For each prior, its truth's column or -1. It is a Buffer, valid until the next call.
+  // For each prior, its truth's column or -1. It is padded with -1 to whole tiles, and valid until the next call.
   const Integer<T>* match(int64_t image);
 
  private:

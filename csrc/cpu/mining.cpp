@@ -9,7 +9,8 @@ template <class T>
 void solve(const MineHardNegatives<T>& problem) {
   const int64_t count = problem.prior_count;
   parallel_for(problem.batch, 1000 + 12 * count / kLanes<T>, [&](int64_t begin, int64_t end) {
-    Miner<T> miner(count, problem.ratio);
+    Miner<T> miner(count);
+    const Buffer<Integer<T>> picked(count);
     for (int64_t image = begin; image < end; ++image) {
       const uint8_t* positive = problem.positive + image * count;
       uint8_t* mined = problem.mined + image * count;
@@ -17,7 +18,10 @@ void solve(const MineHardNegatives<T>& problem) {
       const auto is_positive = [=](int64_t first) FASTDET_LAMBDA {
         return widen<T, uint8_t>(load_first<uint8_t, kLanes<T>>(positive + first, count - first)) != 0;
       };
-      miner.mine(problem.loss + image * count, is_positive, [=](int64_t prior) { mined[prior] = 1; });
+      const int64_t positives = miner.set_losses(problem.loss + image * count, count, is_positive);
+      const int64_t quota = negative_quota(positives, count, problem.ratio);
+      if (quota > 0) miner.pick(miner.cut(quota), picked);
+      for (const Integer<T>*prior = picked, *last = prior + quota; prior < last; ++prior) mined[*prior] = 1;
     }
   });
 }

@@ -5,47 +5,50 @@
 
 namespace fastdet::FASTDET_ISA {
 
-// One thread's working memory.
+// One thread's working memory, for up to `capacity` losses.
 template <class T>
 class Miner {
  public:
-  Miner(int64_t count, double ratio) : count_(count), ratio_(ratio), keys_(count), spare_(count) {}
+  using Key = OrderKey<T>;
 
-  // `is_positive(first)` compares a vector of priors from `first` on, and is false past the last prior. Calls
-  // `pick(prior)` for each mined prior, in order.
-  template <class IsPositive, class Pick>
-  void mine(const T* loss, IsPositive is_positive, Pick pick) {
-    const int64_t count = count_;
+  explicit Miner(int64_t capacity) : keys_(capacity), spare_(capacity) {}
+
+  // `is_positive(first)` compares a vector of priors from `first` on, and is false past the last. Counts the positives.
+  template <class IsPositive>
+  int64_t set_losses(const T* losses, int64_t count, IsPositive is_positive) {
     Key* keys = keys_;
     Integers<T> positives = {};
     for (int64_t first = 0; first < count; first += kLanes<T>) {
       const Integers<T> positive = is_positive(first);
       positives -= positive;
-      store(keys + first, order_keys<T>(load_first(loss + first, count - first)) & ~Lanes<Key>(positive));
+      store(keys + first, order_keys<T>(load_first(losses + first, count - first)) & ~Lanes<Key>(positive));
     }
     store(keys + count, Lanes<Key>{});  // key 0 is below every loss
+    count_ = count;
+    return lane_sum(positives);
+  }
 
-    const int64_t quota = negative_quota(lane_sum(positives), count, ratio_);
-    if (quota == 0) return;
-    auto [cut, ties] = cut_highest<Key>(keys, spare_, count, quota);
-    Key* picked = spare_;
+  // For a quota from 1 to the number of negatives.
+  Cut<Key> cut(int64_t quota) { return cut_highest<Key>(keys_, spare_, count_, quota); }
+
+  // Lists the negatives that the cut takes, in order, in a Buffer, and counts them.
+  int64_t pick(Cut<Key> cut, Integer<T>* picked) const {
+    const Key* keys = keys_;
     int64_t found = 0;
-    for (int64_t first = 0; first < count; first += kLanes<T>) {
-      LaneSet lanes = lanes_where(load(keys + first) > cut);
-      for (LaneSet tied = lanes_where(load(keys + first) == cut); tied && ties > 0; tied &= tied - 1, --ties) {
+    for (int64_t first = 0, count = count_; first < count; first += kLanes<T>) {
+      LaneSet lanes = lanes_where(load(keys + first) > cut.key);
+      for (LaneSet tied = lanes_where(load(keys + first) == cut.key); tied && cut.ties > 0;
+           tied &= tied - 1, --cut.ties) {
         lanes |= tied & -tied;
       }
-      store_packed(picked + found, lane_numbers<Key>() + Key(first), lanes);
+      store_packed(picked + found, counting_from<Integer<T>>(first), lanes);
       found += size_of(lanes);
     }
-    for (int64_t index = 0; index < found; ++index) pick(int64_t(picked[index]));
+    return found;
   }
 
  private:
-  using Key = OrderKey<T>;
-
-  int64_t count_;
-  double ratio_;
+  int64_t count_ = 0;
   Buffer<Key> keys_, spare_;
 };
 

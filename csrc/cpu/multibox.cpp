@@ -1,5 +1,6 @@
-// multibox_loss and its gradient. The forward pass reads the logits once, for every prior's loss as background, and
-// keeps only each prior's role. The backward pass zeroes the gradient and computes the few rows that have a role.
+// multibox_loss and its gradient. The forward pass reads the logits once, for a rough loss of each prior as background
+// that needs no exponential. Its error is bounded, so only the priors near or above the mining cut need an exact one.
+// Only each prior's role is kept. The backward pass zeroes the gradient and computes the few rows that have a role.
 //
 // Each image is summed in order by one thread, and then the images are, so the thread count changes no bit.
 #include "matching.h"
@@ -8,8 +9,10 @@
 namespace fastdet::FASTDET_ISA {
 namespace {
 
-constexpr int64_t kCyclesPerExponential = 10;
+// A rough loss is off by less than this share of itself, and by less than this outright, besides rounding.
+constexpr double kRoughness = 0.07;
 
+constexpr int64_t kTilesAhead = 4;
 // The backward pass zeroes about this much at a time, so that the rows that it then fills in are still in the cache.
 constexpr int64_t kZeroedBytes = 256 << 10;
 
@@ -19,18 +22,33 @@ struct ImageSums {
 };
 
 template <class T, class S>
-void background_losses(const SsdOutputs<T, S>& outputs, T* losses) {
-  const int64_t columns = outputs.columns, cycles = divide_up(kCyclesPerExponential * (columns + 2), kLanes<T>);
+void rough_background_losses(const SsdOutputs<T, S>& outputs, T* losses) {
+  const int64_t cycles = divide_up(5 * (outputs.columns + 4), kLanes<T>);
   parallel_for(outputs.batch * outputs.prior_count, cycles, [&](int64_t begin, int64_t end) {
-    const Buffer<Lanes<T>> tile(columns);
+    const int64_t columns = outputs.columns;
+    const Buffer<Lanes<T>> buffer(columns);
+    Lanes<T>* tile = buffer;
     for (int64_t first = begin; first < end; first += kLanes<T>) {
       consecutive_rows<T>(outputs.logits, columns, first, end).read(columns, tile);
-      const Lanes<T> background = tile[0];
-      const char* ahead = reinterpret_cast<const char*>(outputs.logits + at_most(first + 2 * kLanes<T>, end) * columns);
-      store_first(losses + first,
-                  exponentiate<T>(tile, columns, ahead, kLanes<T> * sizeof(S)).cross_entropy(background), end - first);
+      // Memory would otherwise idle during the arithmetic.
+      const S* ahead = outputs.logits + at_most(first + kTilesAhead * kLanes<T>, end) * columns;
+      Softmax<T> softmax{highest_column(tile, columns), {}};
+      Lanes<T> nan_or_negative = {};
+      for (int64_t column = 0; column < columns; ++column) {
+        __builtin_prefetch(ahead + column * kLanes<T>);
+        const Lanes<T> shifted = tile[column] - softmax.highest;
+        softmax.sum += rough_exp<T>(shifted), nan_or_negative += shifted;
+      }
+      store_first(losses + first, nan_or_negative <= 0 ? softmax.cross_entropy(tile[0]) : nan_or_negative, end - first);
     }
   });
+}
+
+// No prior whose rough loss is below the result can have a higher exact loss than one whose rough loss is `cut`.
+template <class T>
+T safely_below(T cut, int64_t columns) {
+  constexpr T kEpsilon = Format<T>::kEpsilon;
+  return cut * (1 - 8 * kEpsilon) - (T(kRoughness) * at_most(cut, T(1)) + 4 * kEpsilon * columns);
 }
 
 // One image's outputs and truths, for work on a tile of its priors. `priors` lists them, and `count` may exceed a tile.
@@ -43,7 +61,8 @@ struct Image {
         boxes(truths.boxes + image * truths.count),
         labels(truths.labels + image * truths.count) {}
 
-  FASTDET_INLINE TileRows<T, S> logits(const int32_t* priors, int64_t count) const {
+  template <class Index>
+  FASTDET_INLINE TileRows<T, S> logits(const Index* priors, int64_t count) const {
     return listed_rows<T>(outputs.logits + first_row * outputs.columns, outputs.columns, priors, count);
   }
 
@@ -76,57 +95,98 @@ int64_t list_priors(const int32_t* roles, int64_t begin, int64_t end, int32_t* p
   int64_t count = 0;
   for (int64_t first = begin; first < end; first += kLanes<int32_t>) {
     const LaneSet lanes = lanes_where(test(load_first(roles + first, end - first))) & first_lanes<int32_t>(end - first);
-    store_packed(priors + count, lane_numbers<int32_t>() + int32_t(first), lanes);
+    store_packed(priors + count, counting_from<int32_t>(first), lanes);
     count += size_of(lanes);
   }
   return count;
 }
 
+// One thread's working memory for the forward pass.
 template <class T, class S>
-void add_positives(const Image<T, S>& image, const int32_t* priors, Lanes<T>* tile, ImageSums& sums) {
-  for (int64_t first = 0; first < sums.positives; first += kLanes<T>) {
-    const int count = at_most<int64_t>(sums.positives - first, kLanes<T>);
-    image.logits(priors + first, count).read(image.outputs.columns, tile);
-    Lanes<T> wanted = {};
-    for (int lane = 0; lane < count; ++lane) wanted[lane] = tile[image.wanted_column(priors[first + lane])][lane];
-    const Lanes<T> losses = exponentiate<T>(tile, image.outputs.columns).cross_entropy(wanted);
-    const auto [x, y, w, h] = image.offset_errors(priors + first, count);
-    const Lanes<T> errors = (smooth_l1(x) + smooth_l1(y)) + (smooth_l1(w) + smooth_l1(h));
-    for (int lane = 0; lane < count; ++lane) sums.localization += errors[lane], sums.confidence += losses[lane];
+class ImageLoss {
+ public:
+  ImageLoss(const MultiboxLoss<T, S>& problem, const PriorIndex<T>& index)
+      : problem_(problem),
+        count_(problem.outputs.prior_count),
+        columns_(problem.outputs.columns),
+        matcher_(problem.matching, index),
+        miner_(count_),
+        positives_(count_),
+        shortlist_(count_),
+        picked_(count_),
+        tile_(count_ > 0 ? columns_ : 0) {}
+
+  // Writes the image's roles, and overwrites its rough losses.
+  ImageSums sum(int64_t number, T* rough_losses) {
+    const Image<T, S> image(problem_.outputs, problem_.matching.truths, problem_.roles, number);
+    const int64_t count = count_;
+    const Integer<T>* matches = matcher_.match(number);
+    int32_t* roles = problem_.roles + image.first_row;
+    for (int64_t prior = 0; prior < count; ++prior) roles[prior] = matches[prior];
+    ImageSums sums{0, 0, list_priors(roles, 0, count, positives_, [](auto role) FASTDET_LAMBDA { return role >= 0; })};
+    add_positives(image, sums);
+    if (const int64_t quota = negative_quota(sums.positives, count, problem_.ratio)) {
+      miner_.set_losses(rough_losses, count, [=](int64_t first) FASTDET_LAMBDA { return load(matches + first) >= 0; });
+      sums.confidence += mine(image, quota, rough_losses, roles);
+    }
+    return sums;
   }
-}
+
+ private:
+  void add_positives(const Image<T, S>& image, ImageSums& sums) {
+    for (int64_t first = 0; first < sums.positives; first += kLanes<T>) {
+      const int32_t* priors = positives_ + first;
+      const int count = at_most<int64_t>(sums.positives - first, kLanes<T>);
+      image.logits(priors, count).read(columns_, tile_);
+      T wanted[kLanes<T>] = {};
+      for (int lane = 0; lane < count; ++lane) wanted[lane] = tile_[image.wanted_column(priors[lane])][lane];
+      const Lanes<T> losses = exponentiate<T>(tile_, columns_).cross_entropy(load(wanted));
+      const auto [x, y, w, h] = image.offset_errors(priors, count);
+      const Lanes<T> errors = (smooth_l1(x) + smooth_l1(y)) + (smooth_l1(w) + smooth_l1(h));
+      for (int lane = 0; lane < count; ++lane) sums.localization += errors[lane], sums.confidence += losses[lane];
+    }
+  }
+
+  // With the rough losses in the miner: marks the mined negatives, and sums their exact losses. `losses` is scratch.
+  double mine(const Image<T, S>& image, int64_t quota, T* losses, int32_t* roles) {
+    const T floor = safely_below(from_order_key<T>(miner_.cut(quota).key), columns_);
+    const int64_t listed = miner_.pick({order_key(floor) - 1, 0}, shortlist_);
+    for (int64_t first = 0; first < listed; first += kLanes<T>) {
+      image.logits(shortlist_ + first, listed - first).read(columns_, tile_);
+      const Lanes<T> background = tile_[0];
+      store_first(losses + first, exponentiate<T>(tile_, columns_).cross_entropy(background), listed - first);
+    }
+    miner_.set_losses(losses, listed, [](int64_t) FASTDET_LAMBDA { return Integers<T>{}; });
+    miner_.pick(miner_.cut(quota), picked_);
+    double sum = 0;
+    for (int64_t index = 0; index < quota; ++index) {
+      roles[shortlist_[picked_[index]]] = kMinedNegative;
+      sum += losses[picked_[index]];
+    }
+    return sum;
+  }
+
+  const MultiboxLoss<T, S>& problem_;
+  const int64_t count_, columns_;
+  Matcher<T> matcher_;
+  Miner<T> miner_;
+  Buffer<int32_t> positives_;
+  Buffer<Integer<T>> shortlist_, picked_;
+  Buffer<Lanes<T>> tile_;
+};
 
 template <class T, class S>
 void solve(const MultiboxLoss<T, S>& problem) {
   const SsdOutputs<T, S>& outputs = problem.outputs;
   const Truths<T>& truths = problem.matching.truths;
-  const int64_t count = outputs.prior_count;
-  const Buffer<T> losses(outputs.batch * count);
-  background_losses<T, S>(outputs, losses);
-
-  const PriorIndex<T> index(outputs.priors, count);
+  const Buffer<T> losses(outputs.batch * outputs.prior_count);
+  rough_background_losses<T, S>(outputs, losses);
+  const PriorIndex<T> index(outputs.priors, outputs.prior_count);
   const Buffer<ImageSums> sums(outputs.batch);
   parallel_for(outputs.batch, 2 * matching_cycles(problem.matching), [&](int64_t begin, int64_t end) {
-    Matcher<T> matcher(problem.matching, index);
-    Miner<T> miner(count, problem.ratio);
-    const Buffer<int32_t> positives(count);
-    const Buffer<Lanes<T>> tile(count > 0 ? outputs.columns : 0);
-    for (int64_t image = begin; image < end; ++image) {
-      const Integer<T>* matches = matcher.match(image);
-      int32_t* roles = problem.roles + image * count;
-      for (int64_t prior = 0, size = count; prior < size; ++prior) roles[prior] = matches[prior];
-      ImageSums sum{0, 0, list_priors(roles, 0, count, positives, [](auto role) FASTDET_LAMBDA { return role >= 0; })};
-      add_positives(Image<T, S>(outputs, truths, problem.roles, image), positives, tile, sum);
-
-      const T* loss = losses + image * count;
-      const auto is_positive = [=](int64_t first) FASTDET_LAMBDA {
-        return load_first(matches + first, count - first) >= 0 &&
-               lane_numbers<Integer<T>>() < Integer<T>(count - first);
-      };
-      miner.mine(loss, is_positive,
-                 [&](int64_t prior) { roles[prior] = kMinedNegative, sum.confidence += loss[prior]; });
-      sums[image] = sum;
-    }
+    ImageLoss<T, S> loss(problem, index);
+    for (int64_t image = begin; image < end; ++image)
+      sums[image] = loss.sum(image, losses + image * outputs.prior_count);
   });
 
   ImageSums total{};

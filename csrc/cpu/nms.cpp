@@ -94,32 +94,46 @@ int64_t suppress_group(const Box<T>* boxes, RowOf row_of, uint32_t* ids, int64_t
   return at_most(kept, limit);
 }
 
-// Fills `ranks` with 0..count, ordered by group, and `starts` with where each group begins. Returns how many there are.
-template <class Key>
-int64_t split_by_key(const int64_t* groups, uint64_t lowest, const uint32_t* ranked, int64_t count, uint32_t* ranks,
-                     uint32_t* starts) {
-  const Buffer<Entry<Key>> entries(2 * count);
-  for (int64_t rank = 0; rank < count; ++rank) entries[rank] = {Key(groups[ranked[rank]] - lowest), uint32_t(rank)};
-  sort<Key>(entries, entries + count, count);
-  int64_t found = 0;
-  for (int64_t index = 0; index < count; ++index) {
-    ranks[index] = entries[index].index;
-    starts[found] = index;
-    found += index == 0 || entries[index].key != entries[index - 1].key;
+// Ranks ordered by group, and where each group begins. Some groups may be empty.
+class GroupedRanks {
+ public:
+  GroupedRanks(const int64_t* groups, const uint32_t* ranked, int64_t count) : ranks(count), starts(count + kSpareIds) {
+    const Buffer<int64_t> ids(count);
+    int64_t lowest = INT64_MAX, highest = INT64_MIN;
+    for (int64_t rank = 0; rank < count; ++rank) ids[rank] = groups[ranked[rank]];
+    for (int64_t rank = 0; rank < count; ++rank)
+      lowest = at_most(lowest, ids[rank]), highest = at_least(highest, ids[rank]);
+    const uint64_t range = uint64_t(highest) - uint64_t(lowest);
+    range < uint64_t(count + kSpareIds) ? count_ids(ids, count, lowest, range + 1) : sort_ids(ids, count);
   }
-  starts[found] = count;
-  return found;
-}
 
-int64_t split_by_group(const int64_t* groups, const uint32_t* ranked, int64_t count, uint32_t* ranks,
-                       uint32_t* starts) {
-  int64_t lowest = INT64_MAX, highest = INT64_MIN;
-  for (int64_t rank = 0; rank < count; ++rank) {
-    lowest = at_most(lowest, groups[ranked[rank]]), highest = at_least(highest, groups[ranked[rank]]);
+  const Buffer<uint32_t> ranks, starts;
+  int64_t group_count = 0;
+
+ private:
+  // Ids are counted directly if their range exceeds their number by no more than this, as class labels' does.
+  static constexpr int64_t kSpareIds = 256;
+
+  void count_ids(const int64_t* ids, int64_t count, int64_t lowest, int64_t range) {
+    uint32_t *ends = starts + 1, *sorted = ranks;
+    memset(starts, 0, (round_up(range, 16) + 1) * sizeof(uint32_t));
+    for (int64_t rank = 0; rank < count; ++rank) ++ends[ids[rank] - lowest];
+    counts_to_starts(ends, round_up(range, 16));
+    for (int64_t rank = 0; rank < count; ++rank) sorted[ends[ids[rank] - lowest]++] = rank;
+    group_count = range;
   }
-  const bool is_narrow = uint64_t(highest) - uint64_t(lowest) <= UINT32_MAX;
-  return (is_narrow ? split_by_key<uint32_t> : split_by_key<uint64_t>)(groups, lowest, ranked, count, ranks, starts);
-}
+
+  void sort_ids(const int64_t* ids, int64_t count) {
+    const Buffer<Entry<uint64_t>> entries(2 * count);
+    for (int64_t rank = 0; rank < count; ++rank) entries[rank] = {uint64_t(ids[rank]), uint64_t(rank)};
+    sort<uint64_t>(entries, entries + count, count);
+    for (int64_t index = 0; index < count; ++index) {
+      ranks[index] = entries[index].index, starts[group_count] = index;
+      group_count += index == 0 || entries[index].key != entries[index - 1].key;
+    }
+    starts[group_count] = count;
+  }
+};
 
 // Lists the rows whose score is not NaN, best first, and counts them.
 template <class T>
@@ -129,7 +143,7 @@ int64_t rank_by_score(const T* scores, int64_t count, uint32_t* ranked) {
   for (int64_t first = 0; first < count; first += kLanes<T>) {
     const auto keys = ~order_keys<T>(load_first(scores + first, count - first));
     unranked += size_of(lanes_where(keys == 0));
-    store_entries<OrderKey<T>>(entries + first, keys, lane_numbers<OrderKey<T>>() + OrderKey<T>(first));
+    store_entries<OrderKey<T>>(entries + first, keys, counting_from<OrderKey<T>>(first));
   }
   // NaN would come first, and stretch the range of keys that the sort has to resolve.
   int64_t valid = count;
@@ -158,16 +172,16 @@ void solve(const Nms<T>& problem) {
 template <class T>
 int64_t suppress(const Box<T>* boxes, const int64_t* groups, uint32_t* ranked, int64_t count, T iou_threshold,
                  int64_t limit) {
-  if (!groups) {
+  if (!groups || count == 0) {
     Contenders<T> contenders(count);
     const auto itself = [](uint32_t row) FASTDET_LAMBDA { return row; };
     return suppress_group(boxes, itself, ranked, count, iou_threshold, limit, contenders);
   }
-  const Buffer<uint32_t> ranks(count), starts(count + 1);
-  const int64_t group_count = split_by_group(groups, ranked, count, ranks, starts);
-  const Buffer<uint8_t> survives(count);
-  memset(survives, 0, count);
-  parallel_for(group_count, 20 * divide_up(count, at_least<int64_t>(group_count, 1)), [&](int64_t begin, int64_t end) {
+  const GroupedRanks grouped(groups, ranked, count);
+  const int64_t group_count = grouped.group_count;
+  uint32_t* ranks = grouped.ranks;
+  const uint32_t* starts = grouped.starts;
+  parallel_for(group_count, 20 * divide_up(count, group_count), [&](int64_t begin, int64_t end) {
     uint32_t largest = 0;
     for (int64_t group = begin; group < end; ++group) largest = at_least(largest, starts[group + 1] - starts[group]);
     Contenders<T> contenders(largest);
@@ -175,11 +189,16 @@ int64_t suppress(const Box<T>* boxes, const int64_t* groups, uint32_t* ranked, i
     for (int64_t group = begin; group < end; ++group) {
       uint32_t* members = ranks + starts[group];
       const int64_t size = starts[group + 1] - starts[group];
-      const int64_t kept = size == 1 ? is_finite(boxes[row_of(*members)])
+      const int64_t kept = size <= 1 ? size && is_finite(boxes[row_of(*members)])
                                      : suppress_group(boxes, row_of, members, size, iou_threshold, limit, contenders);
-      for (int64_t index = 0; index < kept; ++index) survives[members[index]] = 1;
+      fill<uint32_t>(members + kept, size - kept, count);
     }
   });
+  // Marked by one thread, because every group's ranks are spread over the same cache lines.
+  const Buffer<uint8_t> survives(count + 1);
+  memset(survives, 0, count);
+  uint8_t* marks = survives;
+  for (int64_t index = 0; index < count; ++index) marks[ranks[index]] = 1;
   int64_t kept = 0;
   for (int64_t rank = 0; rank < count; ++rank) {
     ranked[kept] = ranked[rank];

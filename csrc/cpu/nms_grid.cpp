@@ -138,7 +138,7 @@ class Grid {
     for (int64_t first = 0; first < count_; first += kLanes<T>) {
       const BoxTile<T> tile = contenders_.tile(contenders_.begin + first);
       const Lanes<T> width = tile.x2 - tile.x1, height = tile.y2 - tile.y1;
-      const auto active = can_overlap(width * height) & (lane_numbers<Integer<T>>() < Integer<T>(count_ - first));
+      const auto active = can_overlap(width * height) & (counting_from<Integer<T>>(0) < Integer<T>(count_ - first));
       const auto ordinary = active & (width <= x_.size_limit) & (height <= y_.size_limit);
       widest = ordinary ? at_least(widest, width) : widest, tallest = ordinary ? at_least(tallest, height) : tallest;
       const Cells row = Cells(y_.cell(y_.centre(tile.y1, tile.y2))),

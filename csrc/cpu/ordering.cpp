@@ -30,6 +30,22 @@ void insertion_sort(Entry<Key>* entries, int64_t count) {
   }
 }
 
+// The first entry from `index` on that precedes the one before it, or at least `count`.
+template <class Key>
+FASTDET_INLINE int64_t next_in_disorder(const Entry<Key>* entries, int64_t index, int64_t count) {
+  if constexpr (sizeof(Key) == 4 && kLanes<uint64_t> > 2) {
+    const auto key_first = [&](int64_t first) FASTDET_LAMBDA {
+      const Lanes<uint64_t> pairs = load(reinterpret_cast<const uint64_t*>(entries + first));
+      return pairs << 32 | pairs >> 32;
+    };
+    for (; index + kLanes<uint64_t> <= count; index += kLanes<uint64_t>) {
+      if (const LaneSet lanes = lanes_where(key_first(index) < key_first(index - 1))) return index + lowest_of(lanes);
+    }
+  }
+  while (index < count && !precedes(entries[index], entries[index - 1])) ++index;
+  return index;
+}
+
 // A stable sort on `Passes` digits of (key - lowest) >> shift.
 template <int Passes, class Key>
 __attribute__((noinline)) void radix_sort(Entry<Key>* entries, Entry<Key>* spare, int64_t count, Key lowest, int shift,
@@ -47,8 +63,7 @@ __attribute__((noinline)) void radix_sort(Entry<Key>* entries, Entry<Key>* spare
   Entry<Key>*from = entries, *to = spare;
   for (int pass = 0; pass < Passes; ++pass) {
     for (int64_t index = 0; index < count; ++index) {
-      const Entry<Key> entry = from[index];
-      memcpy(to + places[pass][digit(entry.key, pass)]++, from + index, sizeof entry);
+      to[places[pass][digit(from[index].key, pass)]++] = from[index];
     }
     Entry<Key>* written = to;
     to = from, from = written;
@@ -122,8 +137,7 @@ void sort(Entry<Key>* entries, Entry<Key>* spare, int64_t count) {
                  : radix_sort<3, Key>)(entries, spare, count, lowest, shift, digit_bits);
 
   const auto slot = [&](int64_t index) { return (entries[index].key - lowest) >> shift; };
-  for (int64_t index = 1; index < count; ++index) {
-    if (__builtin_expect(!precedes(entries[index], entries[index - 1]), true)) continue;
+  for (int64_t index = 1; (index = next_in_disorder(entries, index, count)) < count; ++index) {
     int64_t begin = index - 1, end = index + 1;
     while (begin > 0 && slot(begin - 1) == slot(index)) --begin;
     while (end < count && slot(end) == slot(index)) ++end;

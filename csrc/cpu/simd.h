@@ -89,11 +89,11 @@ FASTDET_INLINE void store_first(ElementOf<V>* destination, V vector, int64_t cou
   memcpy(destination, &copy, count * sizeof vector[0]);
 }
 
-// 0, 1, 2, ...
+// first, first + 1, first + 2, ...
 template <class T>
-FASTDET_INLINE Lanes<T> lane_numbers() {
-  return []<int... Lane>(std::integer_sequence<int, Lane...>)
-             FASTDET_LAMBDA { return Lanes<T>{Lane...}; }(std::make_integer_sequence<int, kLanes<T>>{});
+FASTDET_INLINE Lanes<T> counting_from(int64_t first) {
+  return [&]<int... Lane>(std::integer_sequence<int, Lane...>)
+             FASTDET_LAMBDA { return Lanes<T>{Lane...} + T(first); }(std::make_integer_sequence<int, kLanes<T>>{});
 }
 
 // Lane i of the result is lane `Source(i)` of a and b laid end to end.
@@ -204,15 +204,14 @@ FASTDET_INLINE Integers<T> widen(Vector<Narrow, kLanes<T>> narrow) {
   return __builtin_convertvector(narrow, Integers<T>);
 }
 
-// Combines the lanes, down to `Remaining` of them, which every group of that many lanes then holds.
-template <int Remaining = 1, int Distance = 0, class V, class Combine>
-FASTDET_INLINE V fold(V vector, Combine combine) {
-  constexpr int kDistance = Distance ? Distance : Remaining;
-  if constexpr (kDistance >= kLanes<ElementOf<V>>) {
-    return vector;
+// Combines all the lanes.
+template <int Distance = 1, class V, class Combine>
+FASTDET_INLINE ElementOf<V> fold(V vector, Combine combine) {
+  if constexpr (Distance == kLanes<ElementOf<V>>) {
+    return vector[0];
   } else {
-    const V other = shuffle<[](int lane) { return lane ^ kDistance; }>(vector, vector);
-    return fold<Remaining, 2 * kDistance>(combine(vector, other), combine);
+    return fold<2 * Distance>(combine(vector, shuffle<[](int lane) { return lane ^ Distance; }>(vector, vector)),
+                              combine);
   }
 }
 
@@ -236,24 +235,19 @@ FASTDET_CLAMP(at_most, double, min_pd)
 
 namespace fastdet::FASTDET_ISA {
 
-template <int Remaining = 1, class V>
-FASTDET_INLINE V fold_highest(V vector) {
-  return fold<Remaining>(vector, [](V a, V b) FASTDET_LAMBDA { return at_least(a, b); });
-}
-
 template <class V>
 FASTDET_INLINE ElementOf<V> highest_lane(V vector) {
-  return fold_highest(vector)[0];
+  return fold(vector, [](V a, V b) FASTDET_LAMBDA { return at_least(a, b); });
 }
 
 template <class V>
 FASTDET_INLINE ElementOf<V> lane_sum(V vector) {
-  return fold(vector, [](V a, V b) FASTDET_LAMBDA { return a + b; })[0];
+  return fold(vector, [](V a, V b) FASTDET_LAMBDA { return a + b; });
 }
 
 template <class V>
 FASTDET_INLINE ElementOf<V> lowest_lane(V vector) {
-  return fold(vector, [](V a, V b) FASTDET_LAMBDA { return at_most(a, b); })[0];
+  return fold(vector, [](V a, V b) FASTDET_LAMBDA { return at_most(a, b); });
 }
 
 }  // namespace fastdet::FASTDET_ISA

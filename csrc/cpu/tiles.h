@@ -28,8 +28,31 @@ FASTDET_INLINE V zip(V a, V b) {
   }>(a, b);
 }
 
+// With a and b cut into blocks of `Width` lanes: their even or odd blocks, alternating.
+template <int Width, int Odd, class V>
+FASTDET_INLINE V weave(V a, V b) {
+  return shuffle<[](int lane) { return (lane & ~Width) + Odd * Width + (lane & Width ? kLanes<ElementOf<V>> : 0); }>(a,
+                                                                                                                     b);
+}
+
+// Transposes four doubles by four in eight instructions, half as many as zipping takes with AVX2.
+template <class V>
+FASTDET_INLINE Box<V> transposed(V a, V b, V c, V d) {
+  const V even_ab = weave<1, 0>(a, b), odd_ab = weave<1, 1>(a, b), even_cd = weave<1, 0>(c, d),
+          odd_cd = weave<1, 1>(c, d);
+  return {weave<2, 0>(even_ab, even_cd), weave<2, 0>(odd_ab, odd_cd), weave<2, 1>(even_ab, even_cd),
+          weave<2, 1>(odd_ab, odd_cd)};
+}
+
+template <class T>
+constexpr bool kIsFourDoubles = sizeof(T) == 8 && kLanes<T> == 4;
+
 template <class Tile, int Span, class V>
 FASTDET_INLINE Tile columns_from(V a, V b, V c, V d) {
+  if constexpr (kIsFourDoubles<ElementOf<V>>) {
+    const auto [first, second, third, fourth] = transposed(a, b, c, d);
+    return {first, second, third, fourth};
+  }
   const V even_ab = unzip<Span, 0>(a, b), odd_ab = unzip<Span, 1>(a, b);
   const V even_cd = unzip<Span, 0>(c, d), odd_cd = unzip<Span, 1>(c, d);
   return {unzip<Span, 0>(even_ab, even_cd), unzip<Span, 0>(odd_ab, odd_cd), unzip<Span, 1>(even_ab, even_cd),
@@ -62,6 +85,11 @@ template <int Span = 0, template <class> class Row, class T>
 FASTDET_INLINE void store_tile(Row<T>* rows, const Row<Lanes<T>>& tile) {
   constexpr int kStep = kLanes<T>, kSpan = Span ? Span : kStep;
   const auto& [a, b, c, d] = tile;
+  if constexpr (kIsFourDoubles<T>) {
+    const BoxTile<T> whole_rows = transposed(a, b, c, d);
+    memcpy(static_cast<void*>(rows), &whole_rows, sizeof whole_rows);
+    return;
+  }
   const Lanes<T> low_ac = zip<kSpan, 0>(a, c), high_ac = zip<kSpan, 1>(a, c);
   const Lanes<T> low_bd = zip<kSpan, 0>(b, d), high_bd = zip<kSpan, 1>(b, d);
   T* values = reinterpret_cast<T*>(rows);
@@ -89,7 +117,9 @@ template <template <class> class Row, class T, class Address>
 FASTDET_INLINE Row<Lanes<T>> gather_tile(Address address) {
   using S = std::remove_cvref_t<decltype(*address(0))>;
   const auto part = [&](int index) FASTDET_LAMBDA {
-    if constexpr (std::is_same_v<S, double>) {
+    if constexpr (kIsFourDoubles<S>) {
+      return load(address(index));
+    } else if constexpr (std::is_same_v<S, double>) {
       return gather_column<T>([&](int lane) FASTDET_LAMBDA { return address(lane) + index; });
     } else if constexpr (std::is_same_v<S, float>) {
       return join_quads([&](int quad) FASTDET_LAMBDA { return load<float, 4>(address(4 * quad + index)); });
@@ -102,7 +132,7 @@ FASTDET_INLINE Row<Lanes<T>> gather_tile(Address address) {
       }(std::make_integer_sequence<int, kLanes<T> / 4>{});
     }
   };
-  if constexpr (std::is_same_v<S, double>) {
+  if constexpr (std::is_same_v<S, double> && !kIsFourDoubles<S>) {
     return {part(0), part(1), part(2), part(3)};
   } else {
     return columns_from<Row<Lanes<T>>, 4>(part(0), part(1), part(2), part(3));
@@ -143,22 +173,9 @@ class TileRows {
 
   // Each row's highest value in the columns from `begin` to `end`, ignoring NaN. Reads memory in order if it can.
   FASTDET_INLINE Lanes<T> highest(int64_t begin, int64_t end) const {
-    const Lanes<T> nothing = broadcast(-kInfinity<T>);
-    Lanes<T> best = nothing;
-    if (end >= kLanes<T> + begin) {
-      constexpr int kRemaining = kLanes<T> < 4 ? kLanes<T> : 4;
-      T partial[kLanes<T>][4];
-      for (int lane = 0; lane < kLanes<T>; ++lane) {
-        Lanes<T> row = at_least(nothing, load_as<T>(rows_[lane] + end - kLanes<T>));
-        for (int64_t index = begin; index < end - kLanes<T>; index += kLanes<T>) {
-          row = at_least(row, load_as<T>(rows_[lane] + index));
-        }
-        row = fold_highest<kRemaining>(row);
-        for (int index = 0; index < 4; index += kRemaining) memcpy(partial[lane] + index, &row, kRemaining * sizeof(T));
-      }
-      const auto [a, b, c, d] = load_tile(reinterpret_cast<const Box<T>*>(partial));
-      return at_least(at_least(a, b), at_least(c, d));
-    }
+    Lanes<T> best = broadcast(-kInfinity<T>);
+    if (end > 2 * kLanes<T> + begin) return highest_of_long_rows<true>(begin, end - kLanes<T>);
+    if (end >= kLanes<T> + begin) return highest_of_long_rows<false>(begin, end - kLanes<T>);
     if (end < 4 + begin) {
       for (int64_t index = begin; index < end; ++index) best = at_least(best, column(index));
       return best;
@@ -171,6 +188,22 @@ class TileRows {
   }
 
  private:
+  // Each row's vectors from `first` to `last` become one. Then pairs of rows merge, each keeping half of its lanes.
+  template <bool HasMiddle, int Width = 1, int Row = 0>
+  FASTDET_INLINE Lanes<T> highest_of_long_rows(int64_t first, int64_t last) const {
+    if constexpr (Width == kLanes<T>) {
+      const S* row = rows_[Row];
+      Lanes<T> best = at_least(broadcast(-kInfinity<T>), load_as<T>(row + first));
+      for (int64_t index = first + Width; HasMiddle && index < last; index += Width)
+        best = at_least(best, load_as<T>(row + index));
+      return at_least(best, load_as<T>(row + last));
+    } else {
+      const Lanes<T> a = highest_of_long_rows<HasMiddle, 2 * Width, Row>(first, last);
+      const Lanes<T> b = highest_of_long_rows<HasMiddle, 2 * Width, Row + Width>(first, last);
+      return at_least(weave<Width, 0>(a, b), weave<Width, 1>(a, b));
+    }
+  }
+
   const S* rows_[kLanes<T>];
 };
 
@@ -198,11 +231,24 @@ FASTDET_INLINE BoxTile<T> broadcast_box(const Box<T>& box) {
   return {broadcast(box.x1), broadcast(box.y1), broadcast(box.x2), broadcast(box.y2)};
 }
 
-// A tile of boxes with their areas, ready for `iou`.
+// The IoU wherever that is above 0, and otherwise at most 0, or NaN: box_math.h's `iou` without the guards that a
+// comparison with a threshold makes needless.
+template <class V>
+FASTDET_INLINE V overlap(const Box<V>& a, V area_a, const Box<V>& b, V area_b) {
+  const V width = at_least(at_most(a.x2, b.x2) - at_least(a.x1, b.x1), V{});
+  const V shared = width * (at_most(a.y2, b.y2) - at_least(a.y1, b.y1));
+  return shared / ((area_a + area_b) - shared);
+}
+
+// A tile of boxes with their areas.
 template <class T>
 struct MeasuredTile {
   BoxTile<T> boxes;
   Lanes<T> areas;
+
+  FASTDET_INLINE Lanes<T> iou_with(const MeasuredTile& other) const {
+    return at_least(Lanes<T>{}, overlap(boxes, areas, other.boxes, other.areas));
+  }
 };
 
 // The terms of a softmax over a tile's columns: each row's highest logit, and the sum of exp(logit - highest).
@@ -213,17 +259,21 @@ struct Softmax {
   FASTDET_INLINE Lanes<T> cross_entropy(Lanes<T> logits) const { return logarithm(sum) - (logits - highest); }
 };
 
-// Replaces the logits in `columns` with exp(logit - highest). Memory is idle meanwhile, so each column also prefetches
-// the next `prefetch_bytes` from `prefetch` on.
-template <class T>
-FASTDET_INLINE Softmax<T> exponentiate(Lanes<T>* columns, int64_t count, const char* prefetch = nullptr,
-                                       int prefetch_bytes = 0) {
-  Softmax<T> softmax{columns[0], {}};
-  for (int64_t index = 1; index < count; ++index) softmax.highest = at_least(softmax.highest, columns[index]);
-  for (int64_t index = 0; index < count; ++index) {
-    if (prefetch_bytes) __builtin_prefetch(prefetch + index * prefetch_bytes);
-    softmax.sum += columns[index] = exponential(columns[index] - softmax.highest);
+template <class V>
+FASTDET_INLINE V highest_column(const V* columns, int64_t count) {
+  V even = columns[0], odd = columns[count - 1];  // two chains halve the wait
+  for (int64_t index = 1; index + 1 < count; index += 2) {
+    odd = at_least(odd, columns[index]), even = at_least(even, columns[index + 1]);
   }
+  return at_least(even, odd);
+}
+
+// Replaces the logits in `columns` with exp(logit - highest).
+template <class T>
+FASTDET_INLINE Softmax<T> exponentiate(Lanes<T>* columns, int64_t count) {
+  Softmax<T> softmax{highest_column(columns, count), {}};
+  for (int64_t index = 0; index < count; ++index)
+    softmax.sum += columns[index] = exponential(columns[index] - softmax.highest);
   return softmax;
 }
 

@@ -20,14 +20,15 @@ struct Format {
   static constexpr T kLog2Low = kSingle ? -2.1219444005469057e-4 : 1.9082149292705877e-10;
 };
 
-// coefficient(First) + coefficient(First + 1) x + ... up to coefficient(Last).
+// coefficient(First) + coefficient(First + 1) x + ... up to coefficient(Last). Taking the terms in pairs halves the
+// chain of dependent steps, which limits speed more than their number does.
 template <int First, int Last, auto Coefficient, class V>
-FASTDET_INLINE V polynomial(V x) {
-  constexpr ElementOf<V> kCoefficient = Coefficient(First);
-  if constexpr (First == Last) {
-    return broadcast(kCoefficient);
+FASTDET_INLINE V polynomial(V x, V square) {
+  constexpr ElementOf<V> kConstant = Coefficient(First), kSlope = Coefficient(First + 1);
+  if constexpr (First + 1 == Last) {
+    return x * kSlope + kConstant;
   } else {
-    return polynomial<First + 1, Last, Coefficient>(x) * x + kCoefficient;
+    return polynomial<First + 2, Last, Coefficient>(x, square) * square + (x * kSlope + kConstant);
   }
 }
 
@@ -46,7 +47,21 @@ FASTDET_INLINE Lanes<T> exp_lanes(Lanes<T> x) {
   const Lanes<T> n = rounded - (F::kRounder + (F::kBias + kLift));
   const Lanes<T> r = (x - n * F::kLog2High) - n * F::kLog2Low;
   constexpr auto kLowered = [](int power) { return inverse_factorial(power) / double(int64_t(1) << kLift); };
-  return polynomial<0, F::kSingle ? 7 : 13, kLowered>(r) * Lanes<T>(Bits(rounded) << F::kFractionBits);
+  constexpr T kOne = kLowered(0);
+  const Lanes<T> square = r * r, rest = polynomial<2, F::kSingle ? 7 : 13, kLowered>(r, square) * square;
+  return ((rest + r * kOne) + kOne) * Lanes<T>(Bits(rounded) << F::kFractionBits);
+}
+
+// For x up to 0: exp(x) by a straight line between powers of 2, which is how floats are laid out anyway. It is exact at
+// 0, and elsewhere at most 6.2% too high and 0.003% too low, give or take the smallest normal number. NaN gives
+// garbage.
+template <class T>
+FASTDET_INLINE Lanes<T> rough_exp(Lanes<T> x) {
+  using F = Format<T>;
+  constexpr int kExponentBits = 8 * sizeof(T) - 1 - F::kFractionBits;
+  const Lanes<T> fixed_point =
+      at_least(x * T(M_LOG2E), broadcast(T(1 - F::kBias))) + T((1 << kExponentBits) + F::kBias);
+  return Lanes<T>(Lanes<OrderKey<T>>(fixed_point) << kExponentBits & ~OrderKey<T>(0) >> 1);
 }
 
 // For normal x above 0, infinity and NaN: n log 2 + log(m), with m within a factor of root 2 of 1, where
@@ -59,7 +74,7 @@ FASTDET_INLINE Lanes<T> log_lanes(Lanes<T> x) {
   const Lanes<T> f = Lanes<T>(Bits(x) - ((biased - F::kBias) << F::kFractionBits)) - 1;
   const Lanes<T> n = Lanes<T>(Bits(broadcast(F::kRounder)) + biased) - (F::kRounder + F::kBias);
   const Lanes<T> s = f / (f + 2), square = s * s;
-  const Lanes<T> rest = polynomial<1, F::kSingle ? 4 : 10, twice_inverse_odd>(square) * square;
+  const Lanes<T> rest = polynomial<1, F::kSingle ? 4 : 10, twice_inverse_odd>(square, square * square) * square;
   const Lanes<T> result = n * F::kLog2High + (f - (s * (f - rest) - n * F::kLog2Low));
   return x < kInfinity<T> ? result : x;
 }

@@ -116,12 +116,13 @@ class YoloScene final : public Scene<T> {
       : Scene<T>(grid.batch, cells_of(grid) * grid.boxes, grid.classes), grid_(grid), predictions_(predictions) {}
 
   // A score never falls as the class value rises, so the cell's highest value gives the best one.
-  void rate_rows(int64_t image, int64_t begin, int64_t end, Lanes<T>*, T* best) const override {
+  int64_t find_live(int64_t image, int64_t begin, int64_t end, Lanes<T>*, LiveRows<T> live) const override {
     for (int64_t first = begin; first < end; first += kLanes<T>) {
       const Tile tile = tile_of(image, end - first, [=](int64_t lane) { return first + lane; });
       const Lanes<T> highest = tile.cells.highest(0, grid_.classes);
-      store_first(best + first, yolo_score(tile.confidences, highest), end - first);
+      live.add(counting_from<Integer<T>>(first), yolo_score(tile.confidences, highest), end - first);
     }
+    return live.count;
   }
 
   const Lanes<T>* scores(int64_t image, const Integer<T>* list, int64_t count, Lanes<T>* columns) const override {
