@@ -1,5 +1,6 @@
 """The `fastdet` command. Each subcommand imports what it needs when it runs, so `--help` never waits for torch."""
 
+import os
 import sys
 from typing import Annotated
 
@@ -45,6 +46,9 @@ def _root(
 
 def main(arguments: list[str] | None = None) -> None:
     """Runs a command and exits: 0 when it worked, 1 on bad input, 2 on wrong usage and 130 on Ctrl-C."""
+    # We report a bad file ourselves, by name; these libraries would add lines that do not say which.
+    os.environ.setdefault("OPENCV_LOG_LEVEL", "SILENT")
+    os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
     try:
         app(arguments, prog_name="fastdet")
     except (FastdetError, OSError) as error:

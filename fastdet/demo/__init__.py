@@ -51,7 +51,7 @@ def run_demo(out: str | os.PathLike[str] | None = None, **settings: Any) -> Demo
     train(data, run, **(_MODEL | settings))
     scores = evaluate(run, data, "test")
 
-    predictor = load(run)
+    predictor = load(run, min_score=0.3)  # YOLO's scores include the box's expected IoU, so they run low
     results = predictor.stream_with_frames(sorted((data / "test").glob("*.jpg"))[:_PICTURED_IMAGES])
     drawn = [draw_boxes(frame.read(), own.boxes, own.labels, predictor.classes, own.scores) for frame, own in results]
     save_picture(tile(drawn), picture)

@@ -1,12 +1,15 @@
 """Scoring a saved model on a data set."""
 
 import os
+import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
-from fastdet.data import DatasetError, LabelledImages, read_dataset
+from fastdet.data import DatasetError, LabelledImages, Split, read_dataset
+from fastdet.data.split_names import exact_split
 from fastdet.errors import FastdetError
 from fastdet.evaluation.scores import Scores, score_detections
 from fastdet.models.model_file import read_notes
@@ -25,14 +28,14 @@ def evaluate(
 ) -> Scores:
     """Scores the model of a run folder or model file on one split of the data set at `data`.
 
-    Where the set has no `val` split, that name means the images that the run held out. `coco_results` names a file
+    Where training had to hold out images to validate on, `val` means those. `coco_results` names a file
     for the detections in COCO's format, with the set's own ids. `options` are those of `Predictor`.
 
     Example:
         print(fastdet.evaluate("runs/voc", "VOCdevkit", "test").ap50)
     """
     predictor = Predictor(run, min_score=min_score, **options)
-    images = _read_as_in_training(data, read_notes(run)).split(split)
+    images = _choose_split(_read_as_in_training(data, read_notes(run)), split)
     truths = images.with_classes(predictor.classes)
     if truths.ignore.all():
         raise FastdetError(f"The {split} split of {data} has no objects to score")
@@ -45,6 +48,16 @@ def evaluate(
             for prediction, record in zip(predictions, truths, strict=True):
                 add(coco_rows(prediction, record.image_id, category_ids))
     return score_detections(predictions, truths)
+
+
+def _choose_split(dataset: LabelledImages, name: str) -> Split:
+    if exact_split(name) == "val":
+        with suppress(FastdetError):  # A set with nothing to train on has held nothing out.
+            _, held_out, note = dataset.for_training()
+            if note:
+                print(f"Note: {note}.", file=sys.stderr)
+                return held_out
+    return dataset.split(name)
 
 
 def _read_as_in_training(data: str | os.PathLike[str], notes: dict[str, Any]) -> LabelledImages:

@@ -101,8 +101,11 @@ class Predictor:
             yield frame, Prediction(**found, names=names, size=size, path=frame.path, frame=frame.number, capped=capped)
 
     def _detect(self, images: Tensor) -> Detections:
-        with torch.inference_mode(), autocast(self.device, self.dtype):
-            return self._model.detect(self._model(images), **self._options)
+        try:
+            with torch.inference_mode(), autocast(self.device, self.dtype):
+                return self._model.detect(self._model(images), **self._options)
+        except torch.OutOfMemoryError as error:
+            raise FastdetError(f"{self.device} has no room for {len(images)} images; lower the batch size") from error
 
 
 def load(path: str | os.PathLike[str], **options: Any) -> Predictor:

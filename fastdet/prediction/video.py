@@ -1,7 +1,7 @@
 """Reading and writing video files, a frame at a time, with OpenCV's FFmpeg."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple, cast
@@ -18,6 +18,7 @@ VIDEO_SUFFIXES = _COUNTED_SUFFIXES | {".mkv", ".mpeg", ".mpg", ".webm", ".wmv"}
 # A clip that was trimmed without re-encoding counts a few frames that it never shows.
 _WHOLE_SHARE = 0.9
 _FALLBACK_RATE = 25.0
+_HIGHEST_RATE = 1000  # above it, a file gave the rate of its clock and not of its frames
 
 
 class VideoFacts(NamedTuple):
@@ -29,21 +30,32 @@ def is_video(path: Path) -> bool:
     return path.suffix.lower() in VIDEO_SUFFIXES
 
 
+def _name_for_opencv(path: Path) -> str:
+    """Absolute, so that it is never taken for one of FFmpeg's protocols, and valid Unicode, or OpenCV crashes."""
+    try:
+        return str(path.absolute()).encode().decode()
+    except UnicodeEncodeError as error:
+        raise FastdetError(f"{path}: a video's path must be valid UTF-8; rename it") from error
+
+
 @contextmanager
 def _opened(path: Path) -> Iterator[cv2.VideoCapture]:
-    # An absolute path is never taken for one of FFmpeg's protocols.
-    capture = cv2.VideoCapture(str(path.absolute()), cv2.CAP_FFMPEG)
+    capture = cv2.VideoCapture()
     try:
+        if path.is_file():
+            capture.open(_name_for_opencv(path), cv2.CAP_FFMPEG)
         yield capture
     finally:
         capture.release()
 
 
 def video_facts(path: Path) -> VideoFacts:
-    with _opened(path) as capture:
+    """Never raises: reading the frames is what reports a bad file."""
+    frames = rate = 0.0
+    with suppress(FastdetError), _opened(path) as capture:
         frames, rate = capture.get(cv2.CAP_PROP_FRAME_COUNT), capture.get(cv2.CAP_PROP_FPS)
     is_counted = path.suffix.lower() in _COUNTED_SUFFIXES
-    return VideoFacts(max(int(frames), 0) if is_counted else 0, rate if rate > 0 else _FALLBACK_RATE)
+    return VideoFacts(max(int(frames), 0) if is_counted else 0, rate if 0 < rate <= _HIGHEST_RATE else _FALLBACK_RATE)
 
 
 def read_video(path: Path) -> Iterator[Pixels]:
@@ -74,7 +86,7 @@ def write_video(pictures: Iterator[Pixels], path: Path, rate: float) -> None:
 
 
 def _encode(pictures: Iterable[Pixels], path: Path, rate: float, size: tuple[int, int]) -> int:
-    writer = cv2.VideoWriter(str(path.absolute()), cv2.CAP_FFMPEG, cv2.VideoWriter.fourcc(*"mp4v"), rate, size)
+    writer = cv2.VideoWriter(_name_for_opencv(path), cv2.CAP_FFMPEG, cv2.VideoWriter.fourcc(*"mp4v"), rate, size)
     count = 0
     try:
         for picture in pictures:

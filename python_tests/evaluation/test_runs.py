@@ -24,12 +24,20 @@ def test_classes_match_by_name_and_original_ids_come_back(run, tmp_path):
     assert [(row["image_id"], row["category_id"]) for row in rows] == [(100, 17), (101, 17), (102, 17)]
 
 
-def test_val_means_the_images_that_the_run_held_out(run, tmp_path):
+def test_val_means_the_images_that_the_run_held_out(run, tmp_path, capsys):
     data = save_coco_split(tmp_path / "data/train", 30).parent
     fastdet.evaluate(run, data, coco_results=tmp_path / "results.json")
     scored = [row["image_id"] for row in json.loads((tmp_path / "results.json").read_text())]
     held_out = {seed: [own.image_id for own in read_dataset(data, seed=seed).for_training()[1]] for seed in (0, 7)}
     assert held_out[0] != held_out[7] == scored
+    assert "3 of 30 training images are held out" in capsys.readouterr().err
+
+
+def test_val_images_that_the_run_trained_on_are_not_scored_as_val(tmp_path):
+    save_coco_split(tmp_path / "data/train", 4)
+    save_coco_split(tmp_path / "data/val", 10)
+    save_model(colour_detector(), tmp_path / "model.safetensors", {"seed": 0, "train_split": "val"})
+    assert fastdet.evaluate(tmp_path, tmp_path / "data").images == 1
 
 
 def test_objects_of_a_class_that_the_model_lacks_are_an_error(run, tmp_path):

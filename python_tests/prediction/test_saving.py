@@ -1,4 +1,5 @@
 import json
+import os
 
 import numpy as np
 import pytest
@@ -110,6 +111,15 @@ def test_broken_videos_are_reported_and_the_rest_done(predictor, tmp_path):
     assert "cut.avi: only" in first
     assert "text.mp4: is not a readable video" in second
     assert names(tmp_path / "out") == ["a.png", "cut.mp4", "detections.json"]
+
+
+def test_names_that_are_not_utf8_work_for_images_and_are_reported_for_videos(predictor, tmp_path):
+    name = os.fsdecode(b"caf\xe9")
+    image = save(IMAGE, tmp_path / f"{name}.png")
+    save_video([IMAGE], tmp_path / "clip.mp4").rename(tmp_path / f"{name}.mp4")
+    (failure,) = predict_files(predictor, tmp_path, tmp_path / "out").failures
+    assert "must be valid UTF-8" in str(failure)
+    assert [row["image"] for row in rows(tmp_path / "out")] == [str(image)]
 
 
 def test_a_video_that_was_not_written_whole_is_an_error(tmp_path, monkeypatch):
