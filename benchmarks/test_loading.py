@@ -52,7 +52,7 @@ def torchvision_loader(split):
     def load(index):
         record = records[index]
         image = tv_tensors.Image(io.decode_image(str(record.path), mode="RGB"))
-        boxes = tv_tensors.BoundingBoxes(record.boxes, format="XYXY", canvas_size=image.shape[1:])
+        boxes = tv_tensors.BoundingBoxes(torch.from_numpy(record.boxes), format="XYXY", canvas_size=image.shape[1:])
         image, target = transform(image, {"boxes": boxes, "labels": torch.from_numpy(record.labels)})
         return image, target["boxes"], target["labels"]
 
@@ -63,6 +63,7 @@ def fastdet_loader(split):
     return DetectionDataset(split, 300, "ssd").__getitem__
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torchvision")
 @pytest.mark.benchmark(group="decode and SSD augmentation, one bccd image")
 @pytest.mark.parametrize("loader", [fastdet_loader, torchvision_loader], ids=["fastdet", "torchvision"])
 def test_decode_and_augment(benchmark, bccd, one_core, loader):

@@ -1,6 +1,7 @@
 """Class names: when two are the same class, and reading them from YAML."""
 
 import os
+import re
 import unicodedata
 from collections.abc import Iterable
 
@@ -9,9 +10,14 @@ from fastdet.errors import FastdetError
 from fastdet.yaml_files import load_yaml
 
 
+def _tidy(name: str) -> str:
+    """A name with composed accents, and single spaces for any run of white space or control codes."""
+    return unicodedata.normalize("NFC", re.sub(r"[\s\x00-\x1f\x7f-\x9f]+", " ", name).strip())
+
+
 def class_key(name: str) -> str:
     """What the spellings of one class share: case, spacing and Unicode composition do not count."""
-    return unicodedata.normalize("NFC", " ".join(name.split())).casefold()
+    return _tidy(name).casefold()
 
 
 class ClassNames:
@@ -27,7 +33,7 @@ class ClassNames:
         if name not in self._labels:
             self._labels[name] = self._labels.setdefault(class_key(name), len(self.names))
             if self._labels[name] == len(self.names):
-                self.names.append(unicodedata.normalize("NFC", " ".join(name.split())))
+                self.names.append(_tidy(name))
         return self._labels[name]
 
 

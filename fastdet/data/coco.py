@@ -145,12 +145,17 @@ def _add_images(
         if count > 1:
             draft.report(file.path, f"{count} images have the id {excerpt(image_id)}", fatal=True)
     positions = dict.fromkeys(ids, _SKIPPED)
+    names = {path: image.file_name for image, path, _ in reversed(images)}
     first_own, repeated, unplaced = len(draft.images), 0, []
     for image, path, own_split in images:
         split, position = own_split or rest, described.get(path)
         if position is not None and position >= first_own:
             positions[str(image.id)] = position
-            draft.report(file.path, f"lists {path} more than once; its boxes are merged")
+            if names[path] == image.file_name:
+                draft.report(file.path, f"lists {path} more than once; its boxes are merged")
+            else:
+                both = f"{excerpt(names[path])} and {excerpt(image.file_name)}"
+                draft.report(file.path, f"only one of its images {both} is here: {path}", fatal=True)
         elif position is not None:
             repeated += 1
             draft.add_to_splits(position, [own_split] if own_split else [])

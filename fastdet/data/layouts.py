@@ -69,7 +69,8 @@ def _read_draft(path: str) -> Draft:
         return read_yolo(folder_of(path), path)
     if suffix(path) == ".json":
         tree = FileTree(folder_of(path))
-        return read_coco(tree if tree.images else FileTree(folder_of(tree.root)), [path])
+        beside_images = tree.images and not os.path.basename(tree.root).lower().startswith("annotation")
+        return read_coco(tree if beside_images else FileTree(folder_of(tree.root)), [path])
     raise DatasetError.in_file(path, "is not a folder, a COCO JSON file or a YOLO YAML file; unpack an archive first")
 
 

@@ -136,7 +136,9 @@ class Split(Sequence[Record]):
         new_labels = np.array([positions.get(class_key(name), -1) for name in self.classes], dtype=np.int64)
         labels = new_labels[self.labels]
         if unknown := [self.classes[label] for label in np.unique(self.labels[labels < 0])]:
-            raise FastdetError(f"the data has objects of the classes {unknown}, which are not among {list(names)}")
+            images = np.unique(self.image_indices[labels < 0])
+            files = ", ".join(self.paths[index] for index in images[:5]) + (", ..." if len(images) > 5 else "")
+            raise FastdetError(f"the data has the classes {unknown}, which are not among {list(names)}, in {files}")
         category_ids = None
         if self.category_ids is not None:
             ids = dict(zip(map(class_key, self.classes), self.category_ids, strict=True))

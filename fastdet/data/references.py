@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
 from urllib.parse import unquote
 
 from fastdet.data.files import IMAGE_SUFFIXES, folder_of, name_key, stem, suffix
@@ -16,10 +16,11 @@ def path_parts(reference: str) -> list[str]:
 class ImageIndex:
     """Looks images up by name, and tells namesakes apart by the folders that a reference mentions."""
 
-    def __init__(self, images: Iterable[str]) -> None:
+    def __init__(self, images: Sequence[str]) -> None:
         self._by_stem: dict[str, list[str]] = defaultdict(list)
         for image in images:
             self._by_stem[name_key(stem(image))].append(image)
+        self._folder_names = {name_key(os.path.basename(folder)) for folder in set(map(folder_of, images))}
         self._by_folders: dict[str, dict[tuple[str, ...], list[str]]] = {}
 
     def find(self, reference: str) -> list[str]:
@@ -38,6 +39,9 @@ class ImageIndex:
                 if (tail := tuple(map(name_key, folders[-depth:]))) not in by_folders:
                     break
                 found = by_folders[tail]
+        if folders and (parent := name_key(folders[-1])) in self._folder_names:
+            # The folder is here, so an image that it lacks is missing, whatever other folders hold.
+            found = [image for image in found if parent in name_key(folder_of(image)).split(os.sep)]
         if ending in IMAGE_SUFFIXES:
             found = [image for image in found if suffix(image) == ending]
         return found if len(found) < 2 else [image for image in found if stem(image) == own_stem] or found

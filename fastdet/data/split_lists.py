@@ -67,7 +67,8 @@ def _whole_set_lists(lists: Sequence[str], draft: Draft) -> Iterator[tuple[str, 
             continue
         entries = []
         with draft.collecting_errors():
-            entries = read_lines(file, MAX_LIST_BYTES)
+            if not (entries := read_lines(file, MAX_LIST_BYTES)):
+                draft.report(file, "lists no images")
         if not (prefix and all(_PRESENCE_FLAG.search(entry) for _, entry in entries)):
             yield file, entries
 

@@ -53,9 +53,9 @@ class LabelledImages:
         return f"LabelledImages({self.path!r}, layout={self.layout!r}, splits={self.splits})"
 
     def split(self, name: str) -> Split:
-        """The named split. `train` and `val`, where the set has none, are those of `for_training`."""
+        """The named split. `train` and `val`, where the set has none of its own, are those of `for_training`."""
         standard = exact_split(name)
-        if standard == "val" and ("val" not in self._members or self._same("train", "val")):
+        if standard == "val" and not self._has_own_val():
             return self._divide()[1]
         if standard == "train" and "train" not in self._members:
             return self._divide()[0]
@@ -72,9 +72,7 @@ class LabelledImages:
     def _divide(self) -> tuple[Split, Split, str | None]:
         name, pool = self._training_pool()
         val = self._of("val")
-        # Whoever names `trainval` wants the `val` images trained on too.
-        val_is_trained_on = self._same("train", "val") or (self._train_split and self._covered("val", name))
-        if len(val) and not val_is_trained_on:
+        if self._has_own_val():
             train = np.setdiff1d(pool, val)
             if not len(train):
                 raise DatasetError.in_file(self.path, "has no images to train on outside `val` and `test`")
@@ -89,17 +87,18 @@ class LabelledImages:
         note = f"{reason}, so {count:,} of {len(pool):,} training images are held out to validate (seed {self._seed})"
         return self._subset(name, np.setdiff1d(pool, held_out)), self._subset(name, held_out), note
 
-    def _training_pool(self) -> tuple[str, NDArray[np.int64]]:
-        if self._train_split is not None:
-            name = self._resolve(self._train_split)
-            return name, self._members[name]
-        if "train" in self._members:
-            return "train", self._of("train") if self._same("train", "test") else self._outside_test(self._of("train"))
-        name = next((name for name in self._members if name not in STANDARD_SPLITS), "train")
-        return name, self._outside_test(np.arange(len(self._images)))
+    def _has_own_val(self) -> bool:
+        if "val" not in self._members or self._same("train", "val"):
+            return False
+        # Whoever names `trainval` wants the `val` images trained on too.
+        return self._train_split is None or not self._covered("val", self._resolve(self._train_split))
 
-    def _outside_test(self, indices: NDArray[np.int64]) -> NDArray[np.int64]:
-        return np.setdiff1d(indices, self._of("test"))
+    def _training_pool(self) -> tuple[str, NDArray[np.int64]]:
+        if self._train_split is None and "train" not in self._members:
+            name = next((name for name in self._members if name not in STANDARD_SPLITS), "train")
+            return name, np.setdiff1d(np.arange(len(self._images)), self._of("test"))
+        name = self._resolve(self._train_split or "train")
+        return name, self._of(name) if self._same(name, "test") else np.setdiff1d(self._of(name), self._of("test"))
 
     def _overlaps(self) -> list[Problem]:
         problems = []
@@ -107,6 +106,9 @@ class LabelledImages:
             if shared := len(np.intersect1d(self._of("train"), self._of(name))):
                 outcome = "its score says nothing of new images" if self._same("train", name) else "they do not train"
                 problems.append(Problem(self.path, f"{shared:,} images of `train` are also in `{name}`; {outcome}"))
+        if shared := len(np.intersect1d(self._of("val"), self._of("test"))):
+            cause = f"{shared:,} images of `test` are also in `val`, which chooses the checkpoint"
+            problems.append(Problem(self.path, cause))
         return problems
 
     def _resolve(self, name: str) -> str:

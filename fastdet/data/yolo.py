@@ -2,8 +2,9 @@
 
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
+from pathlib import Path
 
 from fastdet.data.draft import Draft, DraftImage
 from fastdet.data.files import MAX_ANNOTATION_BYTES, FileTree, folder_of, progress, read_lines, stem, suffix
@@ -34,17 +35,17 @@ def read_yolo(root: str, description_file: str | None) -> Draft:
         class_lists = [file for file in tree.files(".txt", ".names", ".labels") if _is_class_list(file)]
 
     declared = _number(description.names, draft) if description else None
-    labels_near = cache(lambda folder: declared or _nearest_class_list(folder, class_lists, draft))
-    if not (declared or class_lists):
+    if declared is None and not class_lists:
         draft.report(root, "has no YAML file with `names` and no classes.txt; classes are named by their ids")
         declared = _number_by_id(list(pairs.values()), draft)
+    list_labels = _class_list_reader(class_lists, draft)
+    has_keypoints = description is not None and description.has_keypoints
     for image, splits in progress(splits_by_image.items(), "Reading annotations"):
         file = pairs.get(image)
         index = draft.add_image(DraftImage(image, file or image), splits)
         if file:
             with draft.collecting_errors():
-                keypoints = description is not None and description.has_keypoints
-                _read_labels(file, index, labels_near(folder_of(file)), keypoints, draft)
+                _read_labels(file, index, list_labels(file) if declared is None else declared, has_keypoints, draft)
     for split, members in draft.members.items():
         if not any(draft.images[index].path in pairs for index in members):
             draft.report(draft.images[members[0]].path, f"has no label file, nor has any other image of `{split}`")
@@ -83,14 +84,22 @@ def _number(names: dict[int, str], draft: Draft) -> Labels:
     return {class_id: draft.classes.label(name) for class_id, name in names.items()}
 
 
-def _nearest_class_list(folder: str, class_lists: list[str], draft: Draft) -> Labels:
-    """LabelImg keeps a list in each folder, and two folders need not agree on the order."""
+def _class_list_reader(class_lists: list[str], draft: Draft) -> Callable[[str], Labels]:
+    """The labels for a file, from the list nearest to it: LabelImg keeps one per folder, each in its own order."""
+    nearest: dict[str, str] = {}
+    for file in sorted(class_lists, key=lambda file: (file.count(os.sep), stem(file).lower() != "classes")):
+        for folder in Path(file).parents:
+            nearest.setdefault(str(folder), file)
 
-    def closeness(file: str) -> tuple[int, int]:
-        return len(os.path.commonpath([folder, file])), -file.count(os.sep)
+    @cache
+    def labels_in(folder: str) -> Labels:
+        if folder not in nearest:
+            return labels_in(os.path.dirname(folder))
+        if not (lines := read_lines(nearest[folder], MAX_ANNOTATION_BYTES)):
+            raise DatasetError.in_file(nearest[folder], "is empty, but should list the class names")
+        return _number(dict(enumerate(name for _, name in lines)), draft)
 
-    lines = read_lines(max(class_lists, key=closeness), MAX_ANNOTATION_BYTES)
-    return _number(dict(enumerate(name for _, name in lines)), draft)
+    return lambda file: labels_in(folder_of(file))
 
 
 def _number_by_id(files: list[str], draft: Draft) -> Labels:

@@ -60,6 +60,10 @@ class Description:
 
 def find_descriptions(tree: FileTree) -> list[str]:
     """The YAML files nearest the root that name classes. Failing those, any that cannot be read, since one might."""
+
+    def has_usual_name(file: str) -> bool:
+        return stem(file).lower() == "data"
+
     usable, broken = [], []
     for file in tree.files(".yaml", ".yml"):
         try:
@@ -67,11 +71,11 @@ def find_descriptions(tree: FileTree) -> list[str]:
         except DatasetError:
             broken.append(file)
             continue
-        if "names" in content or "nc" in content or isinstance(content.get("classes"), list):
+        if has_usual_name(file) or content.keys() & {"names", "nc"} or isinstance(content.get("classes"), list):
             usable.append(file)
 
     def rank(file: str) -> tuple[int, bool]:
-        return file.count(os.sep), stem(file).lower() not in ("data", "dataset")
+        return file.count(os.sep), not has_usual_name(file)
 
     best = min(map(rank, usable), default=None)
     return [file for file in usable if rank(file) == best] or broken[:1]

@@ -131,6 +131,15 @@ def test_a_missing_image_is_not_replaced_by_another_splits_namesake(tmp_path):
         read_dataset(tmp_path)
 
 
+@pytest.mark.parametrize(("other_image", "cause"), [("day2/b.jpg", "is not under"), ("day1/b.jpg", "only one of")])
+def test_a_missing_image_is_not_replaced_by_another_folders_namesake(tmp_path, other_image, cause):
+    write_image(tmp_path / "day1/a.jpg")
+    write_image(tmp_path / other_image)
+    write_json(tmp_path / "labels.json", coco_document({"day1/a": [DOG], "day2/a": [CAT]}))
+    with pytest.raises(DatasetError, match=cause):
+        read_dataset(tmp_path)
+
+
 @pytest.mark.parametrize("split", ["val", "test"])
 def test_the_official_download_with_one_splits_images_left_out(tmp_path, split):
     shutil.rmtree(write_coco(tmp_path) / f"{split}2017")

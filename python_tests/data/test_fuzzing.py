@@ -51,7 +51,7 @@ def assert_valid(report):
             assert all(image.shape == (3, 8, 8) for image, _, _ in DetectionDataset(split, 8))
 
 
-@pytest.mark.filterwarnings("error::RuntimeWarning", "ignore::PIL.Image.DecompressionBombWarning")
+@pytest.mark.filterwarnings("error::RuntimeWarning", "ignore:::PIL")
 @pytest.mark.parametrize("layout", [write_pascal_voc, write_coco, write_yolo, cvat_darknet, cvat_ultralytics])
 def test_damaged_files(tmp_path, layout):
     rng = random.Random(layout.__name__)

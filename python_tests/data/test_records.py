@@ -1,5 +1,9 @@
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
+from torch.utils.data import DataLoader
 
 from fastdet.data import read_class_names, read_dataset
 from fastdet.errors import FastdetError
@@ -44,8 +48,27 @@ def test_changing_a_record_leaves_the_split_alone(split):
 def test_classes_map_by_name(split):
     assert split.with_classes(["bird", "CAT", "Dog"]).labels.tolist() == [2, 1, 1]
     assert split[1:].with_classes(["cat"]).labels.tolist() == [0]
-    with pytest.raises(FastdetError, match=r"\['dog'\], which are not among"):
+    with pytest.raises(FastdetError, match=r"\['dog'\], which are not among \['cat'\], in .*train/a\.jpg$"):
         split.with_classes(["cat"])
+
+
+def private_bytes():
+    lines = Path("/proc/self/smaps_rollup").read_text().splitlines()
+    return 1024 * next(int(line.split()[1]) for line in lines if line.startswith("Private_Dirty"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's memory accounts")
+def test_a_forked_worker_does_not_copy_the_records(split):
+    large = split.subset([0] * 400_000)
+
+    def growth_while_reading(_):
+        before = private_bytes()
+        # Every 20th record is enough to touch every page of every column.
+        return sum(len(large[index].boxes) for index in range(0, len(large), 20)), private_bytes() - before
+
+    [(boxes, growth)] = DataLoader([0], num_workers=1, collate_fn=growth_while_reading, multiprocessing_context="fork")
+    assert boxes == 40_000
+    assert growth < large.boxes.nbytes / 4
 
 
 def test_class_names_from_yaml(tmp_path):

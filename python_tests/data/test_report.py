@@ -56,4 +56,4 @@ def test_control_codes_do_not_reach_the_terminal(tmp_path):
     write(tmp_path / "data.yaml", 'train: images/train\nnames: ["\\e[31mdog", cat]')
     text = str(check_dataset(tmp_path))
     assert "\x1b" not in text
-    assert "\\x1b[31mdog" in text
+    assert "\\x1b[2J.txt" in text

@@ -37,6 +37,7 @@ def numbers(split):
         ({}, {}, range(20)),
         ({"default": range(3)}, {}, range(20)),
         ({"train": range(30)}, {}, range(20)),
+        ({"all": range(0, 30, 2)}, {"train_split": "all"}, range(0, 20, 2)),
         ({"train": range(5), "clean": range(3)}, {"train_split": "clean"}, range(3)),
     ],
 )
@@ -55,7 +56,9 @@ def test_which_images_train(read, lists, options, train):
     ],
 )
 def test_validation_is_held_out_of_training_and_never_test(read, lists, options):
-    train, val, note = read({**lists, "test": range(20, 30)}, **options).for_training()
+    dataset = read({**lists, "test": range(20, 30)}, **options)
+    train, val, note = dataset.for_training()
+    assert numbers(dataset.split("val")) == numbers(val)
     assert (len(train), len(val), numbers(train) | numbers(val)) == (18, 2, set(range(20)))
     assert "2 of 20 training images are held out" in note
 
@@ -71,7 +74,9 @@ def test_trainval_is_not_counted_twice_but_can_be_asked_for(read):
 
 
 def test_overlaps_and_stale_entries_are_reported(read):
-    dataset = read({"train": range(30), "test": range(28, 32)})
+    dataset = read({"train": range(30), "test": range(28, 32), "val": [29], "extra": []})
+    assert "1 images of `test` are also in `val`" in causes(dataset)
+    assert "extra.txt: lists no images" in causes(dataset)
     assert "2 images of `train` are also in `test`" in causes(dataset)
     assert "test.txt:3: no annotated image matches '30' and 1 more" in causes(dataset)
 

@@ -11,6 +11,7 @@ from .writers import (
     scenes_of,
     write,
     write_image,
+    write_scenes,
     write_yolo,
     yolo_rows,
 )
@@ -98,6 +99,18 @@ def test_without_names_classes_are_their_ids(root):
     assert "named by their ids" in causes(dataset)
 
 
+def test_an_empty_class_list_is_named_as_the_cause(root):
+    (root / "data.yaml").unlink()
+    write(root / "classes.txt", "\n")
+    with pytest.raises(DatasetError, match=r"^\S*classes\.txt: is empty"):
+        read_dataset(root)
+
+
+def test_only_backgrounds_and_no_names(tmp_path):
+    write_scenes(tmp_path, "{stem}.jpg", "{stem}.txt", yolo_rows, {"": {"a": []}})
+    assert scenes_of(read_dataset(tmp_path)) == {"all": {"a": []}}
+
+
 def test_a_split_that_is_listed_but_absent_does_not_take_anothers_images(root):
     write(root / "data.yaml", "train: images/train\ntest: ../test/images\nnames: [dog, cat]")
     dataset = read_dataset(root)
@@ -120,6 +133,7 @@ def test_the_yaml_file_may_lie_outside_the_set(tmp_path):
         ("train: images/train\nnames: {zero: dog}", "entry 'zero'"),
         ("train: {a: b}\nnames: [dog, cat]", "`train` must be a path"),
         ("train: pictures\nval: images/val\nnames: [dog, cat]", "no images at 'pictures'"),
+        ("", "`names` must be a list"),
         ("train: images/train\nnc: 2", "`names` must be a list"),
     ],
 )
