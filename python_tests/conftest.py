@@ -11,6 +11,11 @@ if not torch.cuda.is_available():
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
+# MKL can give one thread low-accuracy results when several make a function's first call together (pytorch#188792).
+for function in (torch.exp, torch.log, torch.sqrt):
+    function(torch.ones(1))
+    function(torch.ones(1, dtype=torch.float64))
+
 settings.register_profile(
     "repeatable",
     derandomize=True,

@@ -70,12 +70,13 @@ __global__ void __launch_bounds__(kBlock)
   if (!vote(promising)) return;
 
   for (int base = 0; base < columns; base += kColumnsPerLane * lanes) {
+    const HeldLogits<T> held(logits, promising ? own_columns : 0, lanes, base);
     Rank<T> found[kColumnsPerLane] = {};
 #pragma unroll
     for (int slot = 0; slot < kColumnsPerLane; ++slot) {
-      const int column = base + slot * lanes + (lane() & (lanes - 1));
-      if (!promising || column == 0 || column >= own_columns || !may_pass(T(logits[column]))) continue;
-      const T score = softmax.probability(T(logits[column]));
+      const int column = held.column(slot);
+      if (!promising || column == 0 || column >= own_columns || !may_pass(held.values[slot])) continue;
+      const T score = softmax.probability(held.values[slot]);
       if (score > threshold) found[slot] = rank_of(score, row * (columns - 1) + column - 1);
     }
     lists.append(image, found);

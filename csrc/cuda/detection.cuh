@@ -13,6 +13,7 @@ namespace fastdet::cuda {
 
 constexpr int kRound = 2 * kWarp;  // survivors settled together
 constexpr int kRivalTile = 256;    // detections staged in shared memory at a time
+constexpr int kSuspects = 16;      // rivals screened together
 static_assert(kRound == 2 * kImageBlock / kWarp, "each warp compares two survivors with the others");
 
 template <class T>
@@ -116,8 +117,30 @@ class ImageDetector {
     return better < output_.top_k;
   }
 
-  __device__ bool yields_to_staged(const Candidate& candidate, int slot) const {
-    return candidate.shape.yields_to(load(&shared_.boxes[slot].value), shared_.groups[slot] == candidate.group);
+  __device__ void stage(int slot, const Box<T>& box, int group) {
+    shared_.boxes[slot] = {box};
+    shared_.groups[slot] = group;
+  }
+
+  __device__ bool may_yield(const Candidate& candidate, int slot) const {
+    return (shared_.groups[slot] == candidate.group) & candidate.shape.may_yield_to(load(&shared_.boxes[slot].value));
+  }
+
+  __device__ bool yields(const Candidate& candidate, int slot) const {
+    return candidate.shape.yields_to(load(&shared_.boxes[slot].value));
+  }
+
+  // The cheap test has no branch, and gathers each lane's few suspects so that the lanes divide at the same time.
+  __device__ bool yields_to_any(const Candidate& candidate, int first, int end) const {
+    for (; first < end; first += kSuspects) {
+      unsigned suspects = 0;
+#pragma unroll
+      for (int step = 0; step < kSuspects; ++step) suspects |= unsigned(may_yield(candidate, first + step)) << step;
+      for (suspects &= (1u << smaller(end - first, kSuspects)) - 1; suspects; suspects &= suspects - 1) {
+        if (yields(candidate, first + __ffs(suspects) - 1)) return true;
+      }
+    }
+    return false;
   }
 
   // Whether the candidate is not `alive`, or a detection so far suppresses it.
@@ -127,12 +150,10 @@ class ImageDetector {
       __syncthreads();
       if (int(threadIdx.x) < count) {
         const int64_t slot = blockIdx.x * output_.capacity + base + threadIdx.x;
-        shared_.boxes[threadIdx.x] = {load(output_.boxes + slot)};
-        shared_.groups[threadIdx.x] = group_of(int(output_.labels[slot]));
+        stage(threadIdx.x, load(output_.boxes + slot), group_of(int(output_.labels[slot])));
       }
       __syncthreads();
-#pragma unroll 4
-      for (int slot = 0; alive && slot < count; ++slot) alive = !yields_to_staged(candidate, slot);
+      alive = alive && !yields_to_any(candidate, 0, count);
     }
     return !alive;
   }
@@ -141,8 +162,8 @@ class ImageDetector {
   __device__ unsigned long long winners_of_round(int count) {
     for (int slot = warp(); slot < count; slot += kImageBlock / kWarp) {
       const Candidate staged{0, 0, 0, shared_.groups[slot], {load(&shared_.boxes[slot].value), output_.iou_threshold}};
-      const unsigned long long low = vote(lane() < slot && yields_to_staged(staged, lane()));
-      const unsigned long long high = vote(kWarp + lane() < slot && yields_to_staged(staged, kWarp + lane()));
+      const auto beats = [&](int rival) { return rival < slot && may_yield(staged, rival) && yields(staged, rival); };
+      const unsigned long long low = vote(beats(lane())), high = vote(beats(kWarp + lane()));
       if (lane() == 0) shared_.beaten_by[slot] = high << kWarp | low;
     }
     __syncthreads();
@@ -157,25 +178,26 @@ class ImageDetector {
     return winners;
   }
 
+  // Staged slots below kRound hold a round's survivors, and those above its winners.
   __device__ void settle(const Candidate& candidate, bool alive) {
-    while (kept_ < output_.capacity) {
+    while (true) {
       const auto [place, survivors] = block_scan(alive);
       if (survivors == 0) return;
       const bool in_round = alive && place < kRound;
-      if (in_round) shared_.boxes[place] = {candidate.shape.box}, shared_.groups[place] = candidate.group;
+      if (in_round) stage(place, candidate.shape.box, candidate.group);
       __syncthreads();
       const unsigned long long winners = winners_of_round(smaller(survivors, kRound));
       if (in_round && (winners >> place & 1)) {
-        const int slot = kept_ + __popcll(winners & ((1ull << place) - 1));
-        if (slot < output_.capacity) {
-          write(slot, candidate.shape.box, value_of<T>(candidate.rank), candidate.label, candidate.row);
+        const int better = __popcll(winners & ((1ull << place) - 1));
+        stage(kRound + better, candidate.shape.box, candidate.group);
+        if (kept_ + better < output_.capacity) {
+          write(kept_ + better, candidate.shape.box, value_of<T>(candidate.rank), candidate.label, candidate.row);
         }
       }
       kept_ = int(smaller<int64_t>(kept_ + __popcll(winners), output_.capacity));
-      alive &= !in_round && kept_ < output_.capacity;
-      for (unsigned long long rest = winners; alive && rest; rest &= rest - 1) {
-        alive = !yields_to_staged(candidate, __ffsll(rest) - 1);
-      }
+      __syncthreads();
+      if (survivors <= kRound || kept_ == output_.capacity) return;
+      alive = alive && !in_round && !yields_to_any(candidate, kRound, kRound + __popcll(winners));
     }
   }
 

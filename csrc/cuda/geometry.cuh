@@ -61,9 +61,8 @@ struct Suppressible {
     core = {box.x1 + x, box.y1 + y, box.x2 - x, box.y2 - y};
   }
 
-  __device__ bool yields_to(const Box<T>& rival, bool same_group) const {
-    return (same_group & touch(core, rival)) && sparse_iou(rival, area(rival), box, size) > threshold;
-  }
+  __device__ bool may_yield_to(const Box<T>& rival) const { return touch(core, rival); }
+  __device__ bool yields_to(const Box<T>& rival) const { return sparse_iou(rival, area(rival), box, size) > threshold; }
 
   Box<T> box, core;
   T size, threshold;

@@ -1,5 +1,6 @@
 // Pairwise IoU, bound by writing the result. A thread holds four column boxes in registers and walks down a tile of
-// row boxes in shared memory, so each pair costs a dozen instructions and no load.
+// row boxes in shared memory. Its rows are a multiple of eight apart, so they all start at the same offset within a
+// memory sector, and shifting its columns by that offset aligns its stores whatever the number of columns.
 #pragma once
 
 #include "geometry.cuh"
@@ -7,16 +8,18 @@
 namespace fastdet::cuda {
 
 constexpr int kIouColumnsPerThread = 4;
-constexpr int kIouTileRows = 512;      // at most
+constexpr int kIouTileRows = 1024;     // at most
 constexpr int kIouRowsPerThread = 16;  // at most; enough to amortise loading the columns
 
+constexpr int kSectorValues = 8;
+
 struct IouTiling {
-  int threads_across, rows;
+  int alignment;  // in values, of each row's first store
+  int threads_across, threads_down, rows;
   int row_tiles, column_tiles;
 };
 
-// With kPacked a thread's columns are neighbours and are stored as one vector; otherwise neighbouring threads are.
-template <class T, bool kPacked>
+template <class T>
 __global__ void __launch_bounds__(kBlock) iou_kernel(BoxIou<T> problem, IouTiling tiling) {
   __shared__ Aligned<Box<T>> row_boxes[kIouTileRows];
   __shared__ T row_areas[kIouTileRows];
@@ -29,23 +32,23 @@ __global__ void __launch_bounds__(kBlock) iou_kernel(BoxIou<T> problem, IouTilin
     row_areas[row] = area(box);
   }
 
-  const int across = threadIdx.x % tiling.threads_across, down = threadIdx.x / tiling.threads_across;
-  const int row_step = kBlock / tiling.threads_across, column_step = kPacked ? 1 : tiling.threads_across;
-  const int first_column = blockIdx.x % tiling.column_tiles * tiling.threads_across * kIouColumnsPerThread +
-                           (kPacked ? across * kIouColumnsPerThread : across);
+  const int across = blockIdx.x % tiling.column_tiles * tiling.threads_across + threadIdx.x % tiling.threads_across;
+  const int down = threadIdx.x / tiling.threads_across;
+  const int64_t row_start = (image * problem.rows + first_row + down) * columns;
+  const int first_column = across * kIouColumnsPerThread - int(row_start & (tiling.alignment - 1));
   Box<T> boxes[kIouColumnsPerThread];
   T areas[kIouColumnsPerThread];
 #pragma unroll
   for (int slot = 0; slot < kIouColumnsPerThread; ++slot) {
-    boxes[slot] =
-        load(problem.boxes2 + image * problem.columns + smaller(first_column + slot * column_step, columns - 1));
+    boxes[slot] = load(problem.boxes2 + image * problem.columns + larger(smaller(first_column + slot, columns - 1), 0));
     areas[slot] = area(boxes[slot]);
   }
   __syncthreads();
-  if (down >= row_step || first_column >= columns) return;
+  if (down >= tiling.threads_down || first_column >= columns) return;
 
-  T* output = problem.iou + (image * problem.rows + first_row + down) * columns + first_column;
-  for (int row = down; row < rows; row += row_step, output += int64_t(row_step) * columns) {
+  const bool is_inside = first_column >= 0 && first_column + kIouColumnsPerThread <= columns;
+  T* output = problem.iou + row_start + first_column;
+  for (int row = down; row < rows; row += tiling.threads_down, output += int64_t(tiling.threads_down) * columns) {
     const Box<T> box = load(&row_boxes[row].value);
     const T box_area = row_areas[row];
     struct {
@@ -54,23 +57,31 @@ __global__ void __launch_bounds__(kBlock) iou_kernel(BoxIou<T> problem, IouTilin
 #pragma unroll
     for (int slot = 0; slot < kIouColumnsPerThread; ++slot) {
       results.of[slot] = sparse_iou(box, box_area, boxes[slot], areas[slot]);
-      if (!kPacked && first_column + slot * column_step < columns) output[slot * column_step] = results.of[slot];
     }
-    if (kPacked) store(reinterpret_cast<decltype(results)*>(output), results);
+    if (is_inside) {
+      store(reinterpret_cast<decltype(results)*>(output), results);
+      continue;
+    }
+#pragma unroll
+    for (int slot = 0; slot < kIouColumnsPerThread; ++slot) {
+      if (first_column + slot >= 0 && first_column + slot < columns) output[slot] = results.of[slot];
+    }
   }
 }
 
 template <class T>
 void solve(Device& device, const BoxIou<T>& problem) {
-  const int across = int(smaller<int64_t>(divide_up(problem.columns, kIouColumnsPerThread), kWarp));
+  // Short rows lie side by side in one warp's stores, so they need only a vector's alignment.
+  const int alignment = problem.columns >= kWarp * kIouColumnsPerThread ? kSectorValues : kIouColumnsPerThread;
+  const int64_t width = problem.columns + (problem.columns % alignment ? alignment - 1 : 0);
+  const int64_t vectors = divide_up(width, kIouColumnsPerThread), column_tiles = divide_up(vectors, kWarp);
+  const int across = int(smaller<int64_t>(vectors, kWarp)), down = kBlock / across / kSectorValues * kSectorValues;
   // Small problems take shorter tiles, to reach every multiprocessor.
-  const int64_t pairs = problem.batch * problem.rows * problem.columns;
-  const int64_t steps = divide_up(pairs, kIouColumnsPerThread * device.resident_threads());
-  const int rows = smaller(int(smaller<int64_t>(steps, kIouRowsPerThread)) * (kBlock / across), kIouTileRows);
-  const IouTiling tiling{across, rows, int(divide_up(problem.rows, rows)),
-                         int(divide_up(problem.columns, across * kIouColumnsPerThread))};
-  device.launch(problem.columns % kIouColumnsPerThread == 0 ? iou_kernel<T, true> : iou_kernel<T, false>,
-                problem.batch * tiling.row_tiles * tiling.column_tiles, kBlock, problem, tiling);
+  const int64_t steps = divide_up(problem.batch * problem.rows * vectors, device.resident_threads());
+  const int rows = smaller(int(smaller<int64_t>(steps, kIouRowsPerThread)) * down, kIouTileRows);
+  const int64_t row_tiles = divide_up(problem.rows, rows);
+  device.launch(iou_kernel<T>, problem.batch * row_tiles * column_tiles, kBlock, problem,
+                {alignment, across, down, rows, int(row_tiles), int(column_tiles)});
 }
 
 }  // namespace fastdet::cuda

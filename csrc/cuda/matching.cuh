@@ -11,9 +11,9 @@
 
 namespace fastdet::cuda {
 
-constexpr int kPriorsPerLane = 4;
+constexpr int kPriorsPerLane = 2;  // few, as the largest priors meet every truth, one after another
 constexpr int kMatchTile = kPriorsPerLane * kWarp;
-constexpr int kMaxSegments = 96;  // keeps the scratch memory linear in the truths
+constexpr int kMaxSegments = 160;  // keeps the scratch memory linear in the truths
 
 template <class T>
 struct MatchPlan : Matching<T> {
@@ -82,7 +82,7 @@ __device__ inline void match_tile(const MatchPlan<T>& plan, int64_t image, int s
         if (overlap > best_iou[slot]) best_iou[slot] = overlap, best_truth[slot] = base + source;
         if (overlap > top) top = overlap, top_slot = slot;
       }
-      const Rank<T> best = warp_max(top > 0 ? rank_of(top, first + top_slot * kWarp + lane()) : 0);
+      const Rank<T> best = warp_best(top > 0 ? rank_of(top, first + top_slot * kWarp + lane()) : 0);
       if (lane() == source) own_best = best;
     }
     if (present) {
@@ -124,11 +124,11 @@ __device__ inline Rank<T> next_claim(const MatchPlan<T>& plan, int64_t truth, Ra
       const T overlap = sparse_iou(box, area(box), other, area(other));
       if (overlap > 0 && rank_of(overlap, prior) < refused) best = larger(best, rank_of(overlap, prior));
     }
-    best = warp_max(best);
+    best = warp_best(best);
     if (lane() == segment % kWarp) bests[segment] = best;  // the lane that reads it below
   }
   for (int segment = lane(); segment < plan.segments; segment += kWarp) best = larger(best, bests[segment]);
-  return warp_max(best);
+  return warp_best(best);
 }
 
 // The second step, for one block of kImageBlock threads per image.

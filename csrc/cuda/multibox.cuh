@@ -131,16 +131,21 @@ __device__ inline void warp_fill_zeros(S* values, int64_t count) {
   if (vectors * kPerVector + lane() < count) values[vectors * kPerVector + lane()] = S(0.0f);
 }
 
-// A warp takes kWarp rows: first one each, then a group of lanes per row that has a gradient.
+// Long rows go fewer to a warp, since positives lie close together and a warp works through them in turn. Eight still
+// keep every warp's first row aligned.
+FASTDET_INLINE int gradient_rows_per_warp(int lanes) { return lanes > 8 ? 8 : kWarp; }
+
+// A warp takes its rows first one to a lane, then a group of lanes for each row that has a gradient.
 template <class T, class S>
 __global__ void __launch_bounds__(kBlock) multibox_backward_kernel(MultiboxLossBackward<T, S> problem, int lanes) {
   const SsdOutputs<T, S>& outputs = problem.outputs;
-  const int64_t rows = outputs.batch * outputs.prior_count, row = global_thread(), first = row - lane();
-  if (first >= rows) return;
-  const int columns = int(outputs.columns), role = row < rows ? problem.roles[row] : kUnused;
+  const int64_t first = global_thread() / kWarp * gradient_rows_per_warp(lanes), row = first + lane();
+  const int64_t end = smaller(first + gradient_rows_per_warp(lanes), outputs.batch * outputs.prior_count);
+  if (first >= end) return;
+  const int columns = int(outputs.columns), role = row < end ? problem.roles[row] : kUnused;
   const T offsets_scale = *problem.localization_gradient / *problem.normalizer;
   const T logits_scale = *problem.confidence_gradient / *problem.normalizer;
-  warp_fill_zeros(problem.logits_gradient + first * columns, smaller<int64_t>(kWarp, rows - first) * columns);
+  warp_fill_zeros(problem.logits_gradient + first * columns, (end - first) * columns);
 
   int own_target = role == kMinedNegative ? 0 : -1;
   Centred<S> slopes{};
@@ -151,7 +156,7 @@ __global__ void __launch_bounds__(kBlock) multibox_backward_kernel(MultiboxLossB
     slopes = {slope(error.x), slope(error.y), slope(error.w), slope(error.h)};
     own_target = column;
   }
-  if (row < rows) store(reinterpret_cast<Centred<S>*>(problem.offsets_gradient) + row, slopes);
+  if (row < end) store(reinterpret_cast<Centred<S>*>(problem.offsets_gradient) + row, slopes);
   __syncwarp();
 
   for (unsigned waiting = vote(own_target >= 0); waiting;) {
@@ -162,9 +167,13 @@ __global__ void __launch_bounds__(kBlock) multibox_backward_kernel(MultiboxLossB
     const int target = from_lane(own_target, larger(source, 0)), width = source < 0 ? 0 : columns;
     const int64_t start = (first + larger(source, 0)) * columns;
     const Softmax<T> softmax = row_softmax<T>(outputs.logits + start, width, lanes);
-    for (int column = lane() & (lanes - 1); column < width; column += lanes) {
-      const T error = softmax.probability(T(outputs.logits[start + column])) - T(column == target);
-      problem.logits_gradient[start + column] = S(error * logits_scale);
+    for (int base = 0; base < width; base += kColumnsPerLane * lanes) {
+      const HeldLogits<T> held(outputs.logits + start, width, lanes, base);
+#pragma unroll
+      for (int slot = 0; slot < kColumnsPerLane && held.column(slot) < width; ++slot) {
+        const T error = softmax.probability(held.values[slot]) - T(held.column(slot) == target);
+        problem.logits_gradient[start + held.column(slot)] = S(error * logits_scale);
+      }
     }
   }
 }
@@ -172,8 +181,9 @@ __global__ void __launch_bounds__(kBlock) multibox_backward_kernel(MultiboxLossB
 template <class T, class S>
 void solve(Device& device, const MultiboxLossBackward<T, S>& problem) {
   const SsdOutputs<T, S>& outputs = problem.outputs;
-  device.launch(multibox_backward_kernel<T, S>, divide_up(outputs.batch * outputs.prior_count, kBlock), kBlock, problem,
-                lanes_per_row(outputs.columns));
+  const int lanes = lanes_per_row(outputs.columns);
+  const int64_t warps = divide_up(outputs.batch * outputs.prior_count, gradient_rows_per_warp(lanes));
+  device.launch(multibox_backward_kernel<T, S>, divide_up(warps * kWarp, kBlock), kBlock, problem, lanes);
 }
 
 }  // namespace fastdet::cuda

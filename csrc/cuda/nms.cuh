@@ -171,7 +171,8 @@ __device__ inline bool survives(const NmsScratch<T>& scratch, int position, T io
     while (vote(untested | awaited)) {
       for (; untested && !awaited; untested &= untested - 1) {
         const int rival = word * kWordBits + __ffsll(untested) - 1;
-        if (self.yields_to(load(scratch.boxes + rival), !scratch.groups || scratch.groups[rival] == group)) {
+        const bool same_group = !scratch.groups || scratch.groups[rival] == group;
+        if (self.yields_to(load(scratch.boxes + rival)) & same_group) {
           awaited = untested & -untested;
         }
       }

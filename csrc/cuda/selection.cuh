@@ -27,6 +27,17 @@ __device__ inline T value_of(Rank<T> rank) {
   return from_order_key<T>(OrderKey<T>(rank >> 32));
 }
 
+template <class AnyRank>
+__device__ inline AnyRank warp_best(AnyRank rank) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (sizeof(AnyRank) == 8) {
+    const unsigned own = unsigned(rank >> 32), high = __reduce_max_sync(kAllLanes, own);
+    return AnyRank(high) << 32 | __reduce_max_sync(kAllLanes, own == high ? unsigned(rank) : 0);
+  }
+#endif
+  return warp_max(rank);
+}
+
 // Calls `use(index, fetch(index))` for the block's share of `count` items, with several fetches in flight.
 template <class Fetch, class Use>
 __device__ inline void for_each_item(int count, Fetch fetch, Use use) {

@@ -25,24 +25,53 @@ struct Softmax {
   __device__ T probability(T logit) const { return exponential(logit - peak) / sum; }
 };
 
+// A lane's share of the columns from `base` on. All its loads are in flight together; missing columns read as -inf.
+template <class T>
+struct HeldLogits {
+  template <class S>
+  __device__ HeldLogits(const S* row, int columns, int lanes, int base)
+      : first(base + (lane() & (lanes - 1))), step(lanes) {
+#pragma unroll
+    for (int slot = 0; slot < kColumnsPerLane; ++slot) {
+      values[slot] = column(slot) < columns ? T(row[column(slot)]) : -T(INFINITY);
+    }
+  }
+
+  __device__ int column(int slot) const { return first + slot * step; }
+
+  __device__ T best_foreground() const {
+    T best = first == 0 ? -T(INFINITY) : values[0];
+#pragma unroll
+    for (int slot = 1; slot < kColumnsPerLane; ++slot) best = larger(best, values[slot]);
+    return best;
+  }
+
+  __device__ T sum_of_exponentials(T peak) const {
+    T sum = 0;
+    for (const T value : values) sum += exponential(value - peak);
+    return sum;
+  }
+
+  int first, step;
+  T values[kColumnsPerLane];
+};
+
 // The whole warp calls this. A group without a row passes 0 columns.
 template <class T, class S>
 __device__ inline Softmax<T> row_softmax(const S* row, int columns, int lanes) {
-  const int first = lane() & (lanes - 1), rest = first + kColumnsPerLane * lanes;
-  T held[kColumnsPerLane];
-#pragma unroll
-  for (int slot = 0; slot < kColumnsPerLane; ++slot) {
-    held[slot] = first + slot * lanes < columns ? T(row[first + slot * lanes]) : -T(INFINITY);
+  const int span = kColumnsPerLane * lanes;
+  const HeldLogits<T> held(row, columns, lanes, 0);
+  T foreground = held.best_foreground();
+#pragma unroll 1
+  for (int base = span; base < columns; base += span) {
+    foreground = larger(foreground, HeldLogits<T>(row, columns, lanes, base).best_foreground());
   }
-  T foreground = first == 0 ? -T(INFINITY) : held[0];
-#pragma unroll
-  for (int slot = 1; slot < kColumnsPerLane; ++slot) foreground = larger(foreground, held[slot]);
-  for (int column = rest; column < columns; column += lanes) foreground = larger(foreground, T(row[column]));
-  const T peak = warp_max(larger(foreground, held[0]), lanes);
-  T sum = 0;
-#pragma unroll
-  for (int slot = 0; slot < kColumnsPerLane; ++slot) sum += exponential(held[slot] - peak);
-  for (int column = rest; column < columns; column += lanes) sum += exponential(T(row[column]) - peak);
+  const T peak = warp_max(larger(foreground, held.values[0]), lanes);
+  T sum = held.sum_of_exponentials(peak);
+#pragma unroll 1
+  for (int base = span; base < columns; base += span) {
+    sum += HeldLogits<T>(row, columns, lanes, base).sum_of_exponentials(peak);
+  }
   return {peak, warp_sum(sum, lanes), foreground};
 }
 

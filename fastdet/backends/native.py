@@ -5,11 +5,13 @@ from pathlib import Path
 
 import torch
 
+from fastdet.errors import FastdetError
+
 NAMESPACE = "fastdet_native"
 PACKAGE = Path(__file__).parent.parent
 
 
-class BackendUnavailableError(RuntimeError):
+class BackendUnavailableError(FastdetError, RuntimeError):
     """A backend cannot run here. The message gives the cause and the cure."""
 
 

@@ -13,6 +13,11 @@ import torch
 
 from fastdet.backends import native
 from fastdet.backends.native import BackendUnavailableError
+from fastdet.errors import FastdetError
+
+
+class UnknownBackendError(FastdetError, ValueError):
+    """`use_backend` or FASTDET_BACKEND named no backend."""
 
 
 class Backend(NamedTuple):
@@ -23,7 +28,8 @@ class Backend(NamedTuple):
 def _native_backend(device_type: str, compiler: str) -> Backend:
     native.load_library(device_type, compiler)
     operators = getattr(torch.ops, native.NAMESPACE)
-    return Backend(lambda name: getattr(operators, name).default, (device_type,))
+    # `_op` is the C++ function behind an overload. Its Python wrapper costs a tenth of a small call.
+    return Backend(lambda name: getattr(operators, name).default._op, (device_type,))
 
 
 def _python_backend(name: str, device_types: tuple[str, ...] | None) -> Backend:
@@ -75,7 +81,7 @@ def _try_loading(name: str) -> Backend | str:
 
 def _require(name: str) -> Backend:
     if name not in LOADERS:
-        raise ValueError(f"the backend must be one of {', '.join(LOADERS)}, got {name!r}")
+        raise UnknownBackendError(f"the backend must be one of {', '.join(LOADERS)}, got {name!r}")
     backend = _try_loading(name)
     if isinstance(backend, str):
         raise BackendUnavailableError(f"fastdet's {name} backend cannot run: {backend}.")

@@ -19,7 +19,7 @@ def test_a_degenerate_box_overlaps_nothing(ops, box):
     assert torch.autograd.grad(iou.sum(), boxes)[0].abs().max() < 1e-6
 
 
-@pytest.mark.parametrize("shape", [(1, 1), (301, 3), (5, 1027), (130, 16), (67, 260)])
+@pytest.mark.parametrize("shape", [(1, 1), (301, 3), (5, 1027), (130, 16), (67, 260), (1100, 21), (33, 126)])
 def test_equals_torchvision_bit_for_bit(ops, dtype, shape):
     first, second = (random_boxes(count, dtype=dtype) for count in shape)
     assert_same(ops.box_iou(first, second), torchvision.ops.box_iou(first, second))
