@@ -24,7 +24,7 @@ def test_the_demo_learns_offline_and_leaves_an_earlier_one_alone(tmp_path, monke
     monkeypatch.chdir(tmp_path)
     monkeypatch.delattr(socket, "getaddrinfo")
     (tmp_path / "runs/demo").mkdir(parents=True)
-    demo = run_demo(epochs=3, augmentation="none", workers=0, progress=False)
+    demo = run_demo(epochs=3, workers=0, progress=False)
 
     assert (demo.picture, list((tmp_path / "runs/demo").iterdir())) == (Path("runs/demo-2/detections.png"), [])
     assert demo.scores.ap50 > 0.9

@@ -27,7 +27,7 @@ _MAX_CAPPED_LINES = 10
 
 def demo(
     out: Annotated[Path | None, Option(metavar="DIR", help="Default: runs/demo, numbered if that exists.")] = None,
-    minutes: Annotated[float | None, Option(help="How long to train. Default: under a minute.")] = None,
+    minutes: Annotated[float | None, Option(help="How long to train. Default: half a minute.")] = None,
 ) -> None:
     """Train and show a small detector, offline.
 

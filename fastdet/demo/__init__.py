@@ -15,9 +15,16 @@ from fastdet.prediction import load
 from fastdet.training import Settings, train
 
 _SPLIT_SIZES = {"train": 1000, "val": 50, "test": 100}
-_MODEL = {"model": "yolov1", "backbone": "tiny", "pretrained": False, "input_size": IMAGE_SIDE}
+_SETTINGS = {
+    "model": "yolov1",
+    "backbone": "tiny",
+    "pretrained": False,
+    "input_size": IMAGE_SIDE,
+    "boxes_per_cell": 1,  # all the shapes have square boxes, so a second box would only split the confidence
+    "augmentation": "none",  # the data is plentiful
+}
 _PICTURED_IMAGES = 12
-_MINUTES = 0.75  # a time, not epochs, so that a slow machine ends as soon as a fast one
+_MINUTES = 0.5  # a time, not epochs, so that a slow machine ends as soon as a fast one
 
 
 @dataclass(frozen=True)
@@ -48,10 +55,10 @@ def run_demo(out: str | os.PathLike[str] | None = None, **settings: Any) -> Demo
             raise FastdetError(f"{path} already exists; give the demo a new folder with --out")
 
     write_shapes(data, _SPLIT_SIZES)
-    train(data, run, **(_MODEL | settings))
+    train(data, run, **(_SETTINGS | settings))
     scores = evaluate(run, data, "test")
 
-    predictor = load(run, min_score=0.3)  # YOLO's scores include the box's expected IoU, so they run low
+    predictor = load(run)
     results = predictor.stream_with_frames(sorted((data / "test").glob("*.jpg"))[:_PICTURED_IMAGES])
     drawn = [draw_boxes(frame.read(), own.boxes, own.labels, predictor.classes, own.scores) for frame, own in results]
     save_picture(tile(drawn), picture)
