@@ -4,11 +4,13 @@ set(kernel_sources coding.cpp detection.cpp detector.cpp iou.cpp matching.cpp mi
 set(avx2_flags -mavx2 -mbmi -mbmi2)
 set(avx512_flags ${avx2_flags} -mavx512f -mavx512dq -mavx512bw -mavx512vl -mprefer-vector-width=512)
 set(instruction_sets baseline)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|amd64|AMD64")
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(__x86_64__ "" FASTDET_TARGETS_X86)
+if(FASTDET_TARGETS_X86)
   list(APPEND instruction_sets avx2 avx512)
 endif()
 
-add_library(fastdet_kernels STATIC memory.cpp)
+add_library(fastdet_kernels STATIC)
 target_link_libraries(fastdet_kernels PUBLIC fastdet_common)
 foreach(set IN LISTS instruction_sets)
   add_library(fastdet_${set} OBJECT ${kernel_sources})
@@ -26,7 +28,7 @@ foreach(set IN LISTS instruction_sets)
   endif()
 endforeach()
 
-add_library(fastdet_cpu MODULE backend.cpp)
+add_library(fastdet_cpu MODULE backend.cpp memory.cpp)
 target_link_libraries(fastdet_cpu PRIVATE fastdet_kernels torch_cpu)
 
 find_python_package(pybind11 PYBIND11_FOLDER)
@@ -35,3 +37,8 @@ target_include_directories(_native SYSTEM PRIVATE "${PYBIND11_FOLDER}/include")
 target_compile_definitions(_native PRIVATE FASTDET_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
 target_compile_options(_native PRIVATE -O1)  # it has no hot code, and builds in half the time
 target_link_libraries(_native PRIVATE fastdet_common ${CMAKE_DL_LIBS})
+
+# For tools/check_kernels.py.
+add_executable(fastdet_check EXCLUDE_FROM_ALL check/main.cpp)
+target_compile_options(fastdet_check PRIVATE -O1 -pthread)
+target_link_libraries(fastdet_check PRIVATE fastdet_kernels -pthread)

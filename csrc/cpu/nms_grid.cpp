@@ -2,22 +2,23 @@
 // the boxes that it suppresses in the cells within its reach. A box that has been struck out costs one bit test.
 //
 // If two boxes have an IoU above t, their centres are less than (1 - t) / 2t of either one's width apart, and likewise
-// in height. So a box's reach depends on its own size alone, and a giant among tiny boxes slows nobody else. The grid
-// is endless and wraps around a table, so outliers and far-apart crowds cost nothing either. Every box in reach gets
-// the exact test, which makes testing too many harmless: cells may collide, and a vector may run past a cell's end.
+// in height. Boxes of very different width or height are filed in separate layers, each with cells to suit, and a
+// winner skips the layers whose shapes it cannot suppress. A layer's grid is endless and wraps around a table, so
+// outliers and far-apart crowds cost nothing. Every box in reach gets the exact test, which makes testing too many
+// harmless: cells may collide, and a vector may run past a cell's end.
 #include "contenders.h"
 #include "ordering.h"
 
 namespace fastdet::FASTDET_ISA {
 namespace {
 
+// Along each axis, a level spans sizes within a factor of 16, and the middle one is centred on the typical size.
+constexpr int kLevels = 5, kOctavesPerLevelLog2 = 2, kLayers = kLevels * kLevels;
 constexpr int kSampleSize = 32;
-// Below this threshold the bound above is so loose that "the boxes touch" is better, which needs the largest size. The
-// few boxes far larger than the sample's then go on a list that every winner tests.
-constexpr double kLowThreshold = 0.1;
-// Below this threshold or area, underflow can lift a computed IoU far above the true one, and the bound does not hold.
+// Below this threshold or area, underflow can lift a computed IoU far above the true one. Then only "the boxes touch"
+// is relied on.
 constexpr double kLeastThreshold = 1e-3, kLeastArea = 1e-25;
-// Widens each reach beyond any rounding error.
+// Loosens each bound beyond any rounding error.
 constexpr double kMargin = 1e-4;
 // Cell numbers are clamped to this, so that their differences fit 32 bits.
 constexpr double kFarthestCell = 1 << 29;
@@ -29,31 +30,56 @@ FASTDET_INLINE auto can_overlap(V area) {
 }
 
 template <class T>
+using Cells = Vector<uint32_t, kLanes<T>>;
+
+// One layer's sizes and cells in one direction.
+template <class T>
 struct Axis {
-  using Cells = Vector<int32_t, kLanes<T>>;
-  T size_limit = kInfinity<T>;  // larger boxes go on the list
-  T largest = 0;                // of the others
+  Lanes<T> least = broadcast(kInfinity<T>), most = {}, sum = {};  // by lane until `settle`
   T cells_per_unit = 1;
 
-  // It never falls as the position rises, which is all that exactness needs.
-  FASTDET_INLINE Cells cell(Lanes<T> position) const {
-    const Lanes<T> farthest = broadcast(T(kFarthestCell));
-    return __builtin_convertvector(at_most(farthest, at_least(-farthest, position * cells_per_unit)), Cells);
+  FASTDET_INLINE void add(Lanes<T> sizes, Integers<T> members) {
+    least = members ? at_most(least, sizes) : least, most = members ? at_least(most, sizes) : most;
+    sum += members ? sizes : Lanes<T>{};
   }
 
-  FASTDET_INLINE Lanes<T> reach(Lanes<T> size, Lanes<T> factor) const {
-    return at_most((size + largest) * T(0.5 + kMargin), size * factor);
+  void settle(int64_t count, T cell_over_mean_size) {
+    least = broadcast(lowest_lane(least)), most = broadcast(highest_lane(most));
+    const T inverse = count / (lane_sum(sum) * cell_over_mean_size);
+    if (inverse > 0 && inverse < kInfinity<T>) cells_per_unit = inverse;
+  }
+
+  // It never falls as the position rises, which is all that exactness needs.
+  FASTDET_INLINE Cells<T> cell(Lanes<T> position) const {
+    const Lanes<T> farthest = broadcast(T(kFarthestCell));
+    const Lanes<T> clamped = at_most(farthest, at_least(-farthest, position * cells_per_unit));
+    return Cells<T>(__builtin_convertvector(clamped, Vector<int32_t, kLanes<T>>));
   }
 
   FASTDET_INLINE static Lanes<T> centre(Lanes<T> low, Lanes<T> high) { return low / 2 + high / 2; }
 
-  FASTDET_INLINE void cells_in_reach(Lanes<T> low, Lanes<T> high, Lanes<T> factor, int32_t* first,
-                                     int32_t* last) const {
-    const Lanes<T> middle = centre(low, high);
+  FASTDET_INLINE void reach(Lanes<T> low, Lanes<T> high, Lanes<T> factor, uint32_t* first, uint32_t* count) const {
+    const Lanes<T> middle = centre(low, high), size = high - low;
     const Lanes<T> rounding = at_least(high, -low) * (4 * Format<T>::kEpsilon) + 4 * Format<T>::kSmallestNormal;
-    const Lanes<T> distance = reach(high - low, factor) + rounding;
+    const Lanes<T> distance = at_most((size + most) * T(0.5 + kMargin), size * factor) + rounding;
     store(first, cell(middle - distance));
-    store(last, cell(middle + distance));
+    store(count, cell(middle + distance) - cell(middle - distance) + 1);
+  }
+};
+
+template <class T>
+struct Layer {
+  Axis<T> x, y;
+  int64_t count = 0;
+  uint32_t first_cell = 0, cells = 0, row_stride = 0;  // cells is a power of 2
+  // The cells in reach of each box of the present tile.
+  uint32_t left[kLanes<T>], top[kLanes<T>], columns[kLanes<T>], rows[kLanes<T>];
+
+  // An IoU is at most the share of either box that the other could cover.
+  FASTDET_INLINE Lanes<T> iou_bound(Lanes<T> width, Lanes<T> height) const {
+    const Lanes<T> one = broadcast(T(1));
+    return at_most(at_most(x.most / width, one) * at_most(y.most / height, one),
+                   at_most(width / x.least, one) * at_most(height / y.least, one));
   }
 };
 
@@ -64,113 +90,167 @@ class Grid {
       : contenders_(contenders),
         count_(contenders.size()),
         threshold_(threshold),
-        factor_(threshold < kLeastThreshold ? kInfinity<T> : (1 / (threshold * (1 - kMargin)) - 1) / 2),
-        cells_(uint32_t(1) << (63 - __builtin_clzll(count_ + 16))),
-        row_stride_(uint32_t(cells_ * 0.6180339887) | 1),  // the golden ratio spreads rows evenly over the table
-        starts_(cells_ + 16),
+        safe_threshold_(threshold < kLeastThreshold ? 0 : threshold * (1 - kMargin)),
+        layers_(kLayers),
+        starts_(count_ + 1),
         places_(count_),
         boxes_(count_),
         struck_(count_ / 8) {
-    choose_cells();
-    file_boxes();
+    find_layers();
+    file_boxes(lay_out_cells());
     memset(struck_, 0, count_ / 8 + 8);
   }
 
   int64_t suppress(int64_t limit, uint32_t* kept) {
-    constexpr int kStep = kLanes<T>;
     int64_t count = 0;
     for (int64_t first = 0; first < count_; first += kStep) {
+      const uint32_t* places = places_ + first;
       LaneSet standing = 0;
       for (int lane = 0; lane < at_most<int64_t>(kStep, count_ - first); ++lane) {
-        standing |= LaneSet(!is_struck(places_[first + lane])) << lane;
+        standing |= LaneSet(!is_struck(places[lane])) << lane;
       }
       if (!standing) continue;
-      const BoxTile<T> tile = contenders_.tile(contenders_.begin + first);
-      const Lanes<T> areas = plain_area(tile);
-      const Lanes<T> factor = areas < T(kLeastArea) ? broadcast(kInfinity<T>) : broadcast(factor_);
-      const LaneSet active = lanes_where(can_overlap(areas));
-      int32_t left[kStep], right[kStep], top[kStep], bottom[kStep];
-      x_.cells_in_reach(tile.x1, tile.x2, factor, left, right);
-      y_.cells_in_reach(tile.y1, tile.y2, factor, top, bottom);
+      Integer<T> layer_sets[kStep];
+      store(layer_sets, find_reach(tile_at(first)));
       for (; standing; standing &= standing - 1) {
         const int lane = lowest_of(standing);
-        if (is_struck(places_[first + lane])) continue;
+        if (is_struck(places[lane])) continue;
         const int64_t index = contenders_.begin + first + lane;
         kept[count++] = contenders_.id(index);
         if (count == limit) return count;
-        if (active >> lane & 1)
-          strike_around(contenders_.box(index), {left[lane], top[lane], right[lane], bottom[lane]});
+        for (uint32_t set = layer_sets[lane]; set; set &= set - 1) {
+          strike_around(contenders_.box(index), layers_[lowest_of(set)], lane);
+        }
       }
     }
     return count;
   }
 
  private:
-  // After the table come a cell for the list of large boxes, and one for boxes that overlap nothing.
-  FASTDET_INLINE uint32_t large_cell() const { return cells_; }
-  FASTDET_INLINE uint32_t inert_cell() const { return cells_ + 1; }
+  static constexpr int kStep = kLanes<T>;
 
-  void choose_cells() {
-    Entry<OrderKey<T>> widths[kSampleSize], heights[kSampleSize], spare[kSampleSize];
-    int size = 0;
-    for (int64_t index = 0; index < count_ && size < kSampleSize; ++index) {
-      const Box<T> box = contenders_.box(contenders_.begin + index);
-      if (!can_overlap(plain_area(box))) continue;
-      widths[size] = {order_key(box.x2 - box.x1), 0}, heights[size] = {order_key(box.y2 - box.y1), 0};
-      ++size, index += count_ / kSampleSize;
-    }
-    if (size == 0) return;
-    const auto choose = [&](Axis<T>& axis, Entry<OrderKey<T>>* sizes, T reaches_per_cell) {
-      sort(sizes, spare, size);
-      if (threshold_ < kLowThreshold) axis.size_limit = 4 * from_order_key<T>(sizes[size * 15 / 16].key);
-      const T typical = from_order_key<T>(sizes[size * 3 / 4].key);
-      const T cells_per_unit = 1 / (typical * at_most(factor_, T(1.5)) * reaches_per_cell);
-      if (cells_per_unit > 0 && cells_per_unit < kInfinity<T>) axis.cells_per_unit = cells_per_unit;
+  FASTDET_INLINE BoxTile<T> tile_at(int64_t first) const { return contenders_.tile(contenders_.begin + first); }
+
+  // Calls `visit(layer, members)` for each layer among the tile's boxes, which may be none.
+  template <class Visit>
+  FASTDET_INLINE void for_each_layer(const BoxTile<T>& tile, int64_t size, Visit visit) {
+    const auto level = [](Lanes<T> sizes, Integer<T> typical) FASTDET_LAMBDA {
+      constexpr int kShift = Format<T>::kFractionBits + kOctavesPerLevelLog2;
+      const Integers<T> halves = (Integers<T>(Lanes<OrderKey<T>>(sizes) >> 1) - typical / 2) >> (kShift - 2);
+      return at_most(at_least((halves + kLevels) >> 1, Integers<T>{}), Integers<T>{} + (kLevels - 1));
     };
-    // A row of cells is contiguous, so narrow cells are free, while each further row costs a vector or more.
-    choose(x_, widths, 1);
-    choose(y_, heights, kLanes<T> >= 8 ? 3 : 2);
+    const auto active = can_overlap(plain_area(tile)) & (counting_from<Integer<T>>(0) < Integer<T>(size));
+    const Integers<T> numbers =
+        level(tile.x2 - tile.x1, typical_width_) * kLevels + level(tile.y2 - tile.y1, typical_height_);
+    for (LaneSet left = lanes_where(active); left;) {
+      const Integer<T> number = numbers[lowest_of(left)];
+      const Integers<T> members = active & (numbers == number);
+      visit(number, members);
+      left &= ~lanes_where(members);
+    }
   }
 
-  void file_boxes() {
-    using Cells = Vector<uint32_t, kLanes<T>>;
-    Lanes<T> widest = {}, tallest = {};
-    for (int64_t first = 0; first < count_; first += kLanes<T>) {
-      const BoxTile<T> tile = contenders_.tile(contenders_.begin + first);
-      const Lanes<T> width = tile.x2 - tile.x1, height = tile.y2 - tile.y1;
-      const auto active = can_overlap(width * height) & (counting_from<Integer<T>>(0) < Integer<T>(count_ - first));
-      const auto ordinary = active & (width <= x_.size_limit) & (height <= y_.size_limit);
-      widest = ordinary ? at_least(widest, width) : widest, tallest = ordinary ? at_least(tallest, height) : tallest;
-      const Cells row = Cells(y_.cell(y_.centre(tile.y1, tile.y2))),
-                  column = Cells(x_.cell(x_.centre(tile.x1, tile.x2)));
-      const Cells special = inert_cell() + __builtin_convertvector(active, Cells);
-      store(places_ + first,
-            __builtin_convertvector(ordinary, Cells) ? (row * row_stride_ + column) & (cells_ - 1) : special);
+  void find_layers() {
+    // A float's bits are about its logarithm, so their mean is about the geometric mean.
+    const auto bits = [](T size) FASTDET_LAMBDA { return Integers<T>(broadcast(size))[0] / kSampleSize; };
+    int sampled = 0;
+    for (int64_t index = contenders_.begin; index < contenders_.end && sampled < kSampleSize; ++index) {
+      const Box<T> box = contenders_.box(index);
+      if (!can_overlap(plain_area(box))) continue;
+      typical_width_ += bits(box.x2 - box.x1), typical_height_ += bits(box.y2 - box.y1), ++sampled;
     }
-    x_.largest = highest_lane(widest), y_.largest = highest_lane(tallest);
+    if (sampled == 0) return;
+    typical_width_ = typical_width_ / sampled * kSampleSize, typical_height_ = typical_height_ / sampled * kSampleSize;
 
-    // A counting sort, with the counts one entry up: advancing them leaves each cell's start in its own entry.
-    uint32_t *ends = starts_ + 1, *places = places_;
-    memset(starts_, 0, (cells_ + 17) * sizeof(uint32_t));
-    const int64_t count = count_;
-    for (int64_t index = 0; index < count; ++index) ++ends[places[index]];
-    counts_to_starts(ends, cells_ + 16);
-    for (int64_t index = 0; index < count; ++index) {
-      boxes_[places[index] = ends[places[index]]++] = contenders_.box(contenders_.begin + index);
+    for (int64_t first = 0; first < count_; first += kStep) {
+      const BoxTile<T> tile = tile_at(first);
+      for_each_layer(tile, count_ - first, [&](int number, Integers<T> members) FASTDET_LAMBDA {
+        Layer<T>& layer = layers_[number];
+        if (!(layer_set_ >> number & 1)) layer = {}, layer_set_ |= 1 << number;
+        layer.x.add(tile.x2 - tile.x1, members), layer.y.add(tile.y2 - tile.y1, members);
+        layer.count += size_of(lanes_where(members));
+      });
     }
-    memset(boxes_ + count, 0, kLanes<T> * sizeof(Box<T>));
+  }
+
+  // Gives each layer one to two boxes a cell, and returns the number of cells.
+  uint32_t lay_out_cells() {
+    const T reach_over_size = at_most(reach_factor(safe_threshold_), T(1.5));
+    uint32_t total = 0;
+    for (uint32_t set = layer_set_; set; set &= set - 1) {
+      Layer<T>& layer = layers_[lowest_of(set)];
+      // A row of cells is contiguous, so narrow cells are free, while each further row costs a vector or more.
+      layer.x.settle(layer.count, reach_over_size), layer.y.settle(layer.count, reach_over_size * (kStep >= 8 ? 4 : 2));
+      layer.first_cell = total, layer.cells = uint32_t(1) << (63 - __builtin_clzll(layer.count));
+      layer.row_stride = uint32_t(layer.cells * 0.6180339887) | 1;  // the golden ratio spreads rows evenly
+      total += layer.cells;
+    }
+    return total;
+  }
+
+  // Boxes that can overlap nothing go in one more cell, which no winner reaches.
+  void file_boxes(uint32_t cells) {
+    const int64_t count = count_, counters = round_up(cells + 1, 16);
+    uint32_t *ends = starts_ + 1, *places = places_;
+    for (int64_t first = 0; first < count; first += kStep) {
+      const BoxTile<T> tile = tile_at(first);
+      Cells<T> chosen = Cells<T>{} + cells;
+      for_each_layer(tile, count - first, [&](int number, Integers<T> members) FASTDET_LAMBDA {
+        const Layer<T>& layer = layers_[number];
+        const Cells<T> row = layer.y.cell(layer.y.centre(tile.y1, tile.y2));
+        const Cells<T> column = layer.x.cell(layer.x.centre(tile.x1, tile.x2));
+        const Cells<T> cell = layer.first_cell + ((row * layer.row_stride + column) & (layer.cells - 1));
+        chosen = __builtin_convertvector(members, Cells<T>) ? cell : chosen;
+      });
+      store(places + first, chosen);
+    }
+    // A counting sort, with the counts one entry up: advancing them leaves each cell's start in its own entry.
+    memset(starts_, 0, (counters + 1) * sizeof(uint32_t));
+    for (int64_t index = 0; index < count; ++index) ++ends[places[index]];
+    counts_to_starts(ends, counters);
+    Box<T>* boxes = boxes_;
+    for (int64_t first = 0; first < count; first += kStep) {
+      Box<T> rows[kStep];
+      store_tile(rows, tile_at(first));
+      for (int64_t index = first; index < at_most(first + kStep, count); ++index) {
+        boxes[places[index] = ends[places[index]]++] = rows[index - first];
+      }
+    }
+    memset(boxes + count, 0, kStep * sizeof(Box<T>));
+  }
+
+  template <class V>
+  FASTDET_INLINE static V reach_factor(V threshold) {
+    return (1 / threshold - 1) / 2;
+  }
+
+  // Notes each box's reach in the layers, and returns the set of layers that each has to visit.
+  FASTDET_INLINE Integers<T> find_reach(const BoxTile<T>& tile) {
+    const Lanes<T> areas = plain_area(tile);
+    const Lanes<T> threshold = areas < T(kLeastArea) ? Lanes<T>{} : broadcast(safe_threshold_),
+                   factor = reach_factor(threshold);
+    Integers<T> sets = {};
+    for (uint32_t set = layer_set_; set; set &= set - 1) {
+      Layer<T>& layer = layers_[lowest_of(set)];
+      const auto visits = can_overlap(areas) & (layer.iou_bound(tile.x2 - tile.x1, tile.y2 - tile.y1) >= threshold);
+      if (!lanes_where(visits)) continue;
+      layer.x.reach(tile.x1, tile.x2, factor, layer.left, layer.columns);
+      layer.y.reach(tile.y1, tile.y2, factor, layer.top, layer.rows);
+      sets |= visits & Integer<T>(set & -set);
+    }
+    return sets;
   }
 
   FASTDET_INLINE bool is_struck(uint32_t place) const { return struck_[place / 8] >> place % 8 & 1; }
 
-  FASTDET_INLINE void strike_around(const Box<T>& winner, const Box<int32_t>& reach) {
+  FASTDET_INLINE void strike_around(const Box<T>& winner, const Layer<T>& layer, int lane) {
     const BoxTile<T> box = broadcast_box(winner);
     const Lanes<T> box_area = plain_area(box), threshold = broadcast(threshold_);
     const Box<T>* boxes = boxes_;
-    const uint32_t *starts = starts_, cells = cells_;
+    const uint32_t *starts = starts_ + layer.first_cell, cells = layer.cells, row_stride = layer.row_stride;
     uint8_t* struck = struck_;
     const auto strike = [&](uint32_t first_cell, uint32_t end_cell) FASTDET_LAMBDA {
-      for (uint32_t place = starts[first_cell], end = starts[end_cell]; place < end; place += kLanes<T>) {
+      for (uint32_t place = starts[first_cell], end = starts[end_cell]; place < end; place += kStep) {
         const BoxTile<T> tile = load_tile(boxes + place);
         const LaneSet hits = lanes_where(overlap(box, box_area, tile, plain_area(tile)) > threshold);
         static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
@@ -180,22 +260,22 @@ class Grid {
         memcpy(struck + place / 8, &bits, sizeof bits);
       }
     };
-    const int64_t rows = int64_t(reach.y2) - reach.y1 + 1, columns = int64_t(reach.x2) - reach.x1 + 1;
-    if (rows * (columns + kLanes<T>) >= cells) return strike(0, inert_cell());
-    uint32_t cell = uint32_t(reach.y1) * row_stride_ + reach.x1;
-    for (int64_t row = 0; row < rows; ++row, cell += row_stride_) {
+    const uint32_t rows = layer.rows[lane], columns = layer.columns[lane];
+    if (uint64_t(rows) * (columns + kStep) >= cells) return strike(0, cells);
+    uint32_t cell = layer.top[lane] * row_stride + layer.left[lane];
+    for (uint32_t row = 0; row < rows; ++row, cell += row_stride) {
       const uint32_t first = cell & (cells - 1), end = first + columns;
       strike(first, at_most(end, cells));
       if (end > cells) strike(0, end - cells);
     }
-    strike(large_cell(), inert_cell());
   }
 
   const Contenders<T>& contenders_;
   const int64_t count_;
-  const T threshold_, factor_;
-  const uint32_t cells_, row_stride_;
-  Axis<T> x_, y_;
+  const T threshold_, safe_threshold_;
+  Integer<T> typical_width_ = 0, typical_height_ = 0;  // as bits
+  uint32_t layer_set_ = 0;                             // the layers that have boxes
+  Buffer<Layer<T>> layers_;
   Buffer<uint32_t> starts_;  // of each cell's boxes
   Buffer<uint32_t> places_;  // of each contender among the boxes
   Buffer<Box<T>> boxes_;     // by cell
