@@ -29,7 +29,11 @@ class TimmBackbone(Backbone):
         last_of_stride = {stride: index for index, stride in enumerate(self._strides) if stride >= _FINEST_STRIDE}
         self._chosen = list(last_of_stride.values()) or [len(self._strides) - 1]
 
-        features = self._probe()
+        try:
+            features = self._probe()
+        except FastdetError:  # some, such as HRNet, add maps together whose sides must halve evenly
+            self._padding = -input_size % _PATCH_MULTIPLE
+            features = self._probe()
         self.maps = [FeatureMap(self._channels[i], features[i].shape[-1], self._strides[i]) for i in self._chosen]
         # DistributedDataParallel waits for a gradient of every trainable parameter.
         used = set(self._parameters_behind([features[index] for index in self._chosen]))

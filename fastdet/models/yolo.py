@@ -18,6 +18,7 @@ from fastdet.models.pretrained import Pretrained, build_timm
 
 MAX_INPUT_SIZE = 4096
 _BOX_SLOTS = 5
+_STARTING_ROOT_SIZES = (0.6, 0.25)  # of a cell's first and last box
 _CONV_HEAD_WIDTH = 256
 
 
@@ -141,8 +142,10 @@ class YOLOv1(Detector):
             self.get_parameter(f"{name}.weight").normal_(std=0.003)
             cells = self.get_parameter(f"{name}.bias").view(-1, self._slots)
             cells[:, : self.num_classes] = 1 / self.num_classes
-            cells[:, self.num_classes :] = 0.5  # a centred box with a quarter of the image's side
-            cells[:, self.num_classes :: _BOX_SLOTS] = 0
+            boxes = cells[:, self.num_classes :].view(-1, self.boxes_per_cell, _BOX_SLOTS)
+            boxes[..., 0], boxes[..., 1:3] = 0, 0.5
+            # Boxes that start alike win objects by chance for ever, and so share one confidence between them.
+            boxes[..., 3:] = torch.linspace(*_STARTING_ROOT_SIZES, self.boxes_per_cell)[:, None]
 
     def config(self) -> dict[str, Any]:
         return dict(self._config)

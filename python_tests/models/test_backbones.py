@@ -12,13 +12,14 @@ from python_tests.models.small import TIMM_BACKBONE, random_images
 
 
 @pytest.mark.parametrize(
-    "name", ["test_efficientnet", "test_convnext", "test_vit", "test_mambaout", "mobilenetv3_small_050"]
+    "name", ["test_efficientnet", "test_convnext", "test_vit", "test_mambaout", "hrnet_w18_small"]
 )
 def test_timm_families_work_in_both_detectors(name):
     ssd, yolo = SSD300(2, name), YOLOv1(2, name, input_size=64, grid_size=2)
     ssd.freeze(4)
     outputs = ssd(random_images(ssd))
     assert outputs.offsets.shape == (2, len(ssd.priors), 4)
+    assert ssd.priors[-1, :2].tolist() == [0.5, 0.5]
     outputs.logits.sum().backward()
     assert all((own.grad is not None) == own.requires_grad for own in ssd.parameters())
     assert yolo(random_images(yolo)).shape == (2, 2, 2, 12)

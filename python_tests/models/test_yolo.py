@@ -46,6 +46,13 @@ def test_the_tiny_body_overfits_a_few_images_from_scratch():
     assert ops.box_iou(found.boxes[:, :1], boxes).min() > 0.8
 
 
+def test_a_cells_boxes_start_at_different_sizes():
+    model = YOLOv1(1, BODY, head="conv", input_size=32)
+    model.start_at_background()
+    boxes, _ = model.candidates(model(random_images(model)))
+    assert ops.box_iou(boxes[:, 0::2, None], boxes[:, 1::2, None]).max() < 0.25
+
+
 def test_truths_that_share_a_cell_are_counted():
     boxes = torch.tensor([[[0.4, 0.4, 0.6, 0.6], [0.42, 0.42, 0.62, 0.62], [0, 0, 0.1, 0.1], [0, 0, 0, 0]]])
     assert YOLOv1(2, "tiny").unrepresentable(boxes, torch.tensor([[0, 1, 1, -1]])) == 1

@@ -20,7 +20,7 @@ def test_a_run_learns_and_leaves_its_files(tmp_path, run, capsys):
     data = write_squares(tmp_path / "data", train=96, val=24)
     shape = {"model": "yolov1", "backbone": "tiny", "input_size": 64, "grid_size": 2}
     result = fastdet.train(data, run, epochs=21, precision="float32", workers=0, **shape)
-    assert result.ap50 > 0.8
+    assert result.ap50 > 0.9
     assert evaluate(run, data, precision="float32").ap == pytest.approx(result.ap, abs=0.01)
 
     names = {"model.safetensors", "state.safetensors", "settings.json", "log.csv", "curves.png"}
