@@ -48,6 +48,46 @@ def test_rounding_decides_between_tranches_as_within_one(ops, dtype, scale, thre
     assert_as_reference(ops, "nms", boxes, -torch.arange(len(boxes), dtype=dtype), threshold)
 
 
+def odd_boxes(dtype):
+    """Every finite box whose sides are ordinary, empty, inverted, tiny, vast or past overflow."""
+    most = torch.finfo(dtype).max
+    sides = [(0, 1), (0.25, 1), (5, 6), (1, 1), (1, 0), (1, -9), (0, 1e-30), (0, 1e30), (-most, most), (most, -most)]
+    return torch.tensor([[x[0], y[0], x[1], y[1]] for x in sides for y in sides], dtype=dtype)
+
+
+@each_dtype
+def test_the_shortcut_without_division_holds_against_odd_boxes(ops, dtype):
+    """Only ordinary boxes come late: an odd one there would call for the exact IoU and hide the shortcut."""
+    odd = odd_boxes(dtype)
+    padding = odd[:1].expand(TRANCHE.value - len(odd), 4)
+    boxes = torch.cat([odd, padding, random_boxes(200, largest=0.9, dtype=dtype)])
+    assert_as_reference(ops, "nms", boxes, -torch.arange(len(boxes), dtype=dtype), 0.45)
+
+
+@pytest.mark.parametrize("odd", [(0, 1, 1, -9), (0, 3e38, 1, -3e38), (-3e38, 1, 3e38, 1), (1, 1, -9, -9)])
+def test_an_odd_kept_box_neither_suppresses_nor_shields(ops, odd):
+    """Half of the late boxes repeat a kept one."""
+    chunk = detection.CHUNK.value
+    ordinary = disjoint_boxes(chunk + chunk // 2)
+    boxes = torch.cat([ordinary[:chunk], torch.tensor([odd]).expand(chunk, 4), ordinary[chunk // 2 :]])
+    assert_as_reference(ops, "multiclass_nms", boxes[None], torch.linspace(1, 0.5, len(boxes))[None, :, None])
+
+
+@each_dtype
+@pytest.mark.parametrize("class_agnostic", [False, True])
+def test_sweeping_a_heap_spares_what_survives(ops, dtype, class_agnostic):
+    """Two heaps, one ranked below the other, hide scattered boxes and boxes that are not finite."""
+    rows = ranking.SCAN.value + 100
+    scores = torch.rand(1, rows, 2, dtype=dtype)
+    boxes = torch.tensor([[0, 0, 1, 1], [2, 2, 3, 3]], dtype=dtype).repeat(rows // 2, 1)
+    scores[0, 1::2] *= 0.5
+    others = torch.randperm(rows)[:40]
+    boxes[others] = odd_boxes(dtype)[torch.randperm(100)[:40]]
+    boxes[others[:10], 0] = torch.nan
+    scores[0, others] *= 0.6
+    assert_as_reference(ops, "multiclass_nms", boxes[None], scores, class_agnostic=class_agnostic)
+
+
 def test_the_library_sort_orders_as_the_counting_sort_does(ops):
     count = MOST_COUNTED + 1
     scores = torch.tensor([0.0, -0.0, torch.nan, 1.0, -torch.inf, torch.inf])[torch.randint(6, (count,))]

@@ -54,16 +54,26 @@ def nan_unless_finite(box: tl.tuple) -> tl.tensor:
 
 
 @device_function
+def finite_area(box: tl.tuple) -> tl.tensor:
+    return tl.maximum(box[2] - box[0], 0.0) * tl.maximum(box[3] - box[1], 0.0)
+
+
+@device_function
 def area(box: tl.tuple) -> tl.tensor:
     """NaN for a box that is not finite, which makes every IoU with it 0."""
-    return tl.maximum(box[2] - box[0], 0.0) * tl.maximum(box[3] - box[1], 0.0) + nan_unless_finite(box)
+    return finite_area(box) + nan_unless_finite(box)
+
+
+@device_function
+def shared_area(a: tl.tuple, b: tl.tuple) -> tl.tensor:
+    """The intersection if that is above 0, else anything that is not. Clamping one side is enough for that."""
+    width = tl.maximum(tl.minimum(a[2], b[2]) - tl.maximum(a[0], b[0]), 0.0)
+    return width * (tl.minimum(a[3], b[3]) - tl.maximum(a[1], b[1]))
 
 
 @device_function
 def iou(a: tl.tuple, area_a: tl.tensor, b: tl.tuple, area_b: tl.tensor) -> tl.tensor:
-    width = tl.maximum(tl.minimum(a[2], b[2]) - tl.maximum(a[0], b[0]), 0.0)
-    height = tl.maximum(tl.minimum(a[3], b[3]) - tl.maximum(a[1], b[1]), 0.0)
-    intersection = width * height
+    intersection = shared_area(a, b)
     union = (area_a + area_b) - intersection
     overlap = (intersection > 0) & (union > 0)
     # Most pairs are disjoint, and a dividend of 0 would send the GPU down its slow path for division.

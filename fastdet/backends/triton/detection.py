@@ -2,7 +2,8 @@
 
 Once the candidates are listed, one program per image selects the best few hundred, sorts only those, and runs greedy
 NMS over them for all classes at once. It comes back for the next tranche only while it still lacks detections, so most
-candidates are never sorted or compared.
+candidates are never sorted or compared. When a tranche yields almost nothing, one sweep drops from the whole list what
+the kept boxes suppress, so that heaps of duplicates are not sorted either.
 """
 
 import torch
@@ -27,6 +28,9 @@ LONGEST_TRANCHE = tl.constexpr(4096)
 SORTED, SORT_RIVALS = tl.constexpr(128), tl.constexpr(64)
 CHUNK = tl.constexpr(64)
 KEPT_RIVALS = tl.constexpr(64)
+SWEEP_RIVALS = tl.constexpr(4)
+# In units of one comparison in a sweep: what a sweep spends besides on each candidate, and what sorting and NMS spend.
+SWEEP_COST, TRANCHE_COST = tl.constexpr(24), tl.constexpr(400)
 PADDING = tl.constexpr(512)
 
 
@@ -39,6 +43,42 @@ def _read_list(source: tl.tuple, index: tl.tensor, mask: tl.tensor) -> tl.tuple:
 def _write_list(target: tl.tuple, index: tl.tensor, key: tl.tensor, position: tl.tensor, mask: tl.tensor) -> None:
     tl.store(target[0] + index, key, mask)
     tl.store(target[1] + index, position, mask)
+
+
+@device_function
+def _unsuppressed(
+    position: tl.tensor, mask: tl.tensor, image: tl.tuple, kept: tl.tuple, block: tl.constexpr
+) -> tl.tuple:
+    """The candidates' boxes and NMS groups, and which are finite and overlap no kept box."""
+    boxes, classes, class_agnostic, threshold = image
+    box = load_box(boxes + (position // classes).to(tl.int64) * 4, True)
+    group = tl.where(class_agnostic != 0, 0, position % classes)
+    free = mask & (nan_unless_finite(box) == 0)
+    return box, group, free ^ beaten_by_kept(box, group, free, kept, threshold, block)
+
+
+@device_function
+def _sweep(waiting: tl.tuple, count: tl.tensor, image: tl.tuple, kept: tl.tuple) -> tl.tensor:
+    """Drop the waiting candidates that can no longer be kept. Returns how many are left."""
+    left = 0
+    start = 0
+    while start < count:
+        index = start + tl.arange(0, SCAN)
+        key, position, mask = _read_list(waiting, index, index < count)
+        free = _unsuppressed(position, mask, image, kept, SWEEP_RIVALS)[2].to(tl.int32)
+        tl.debug_barrier()
+        _write_list(waiting, left + tl.cumsum(free, 0) - 1, key, position, free != 0)
+        left += tl.sum(free, 0)
+        start += SCAN
+    tl.debug_barrier()
+    return left
+
+
+@device_function
+def _sweep_pays(left: tl.tensor, rivals: tl.tensor, missing: tl.tensor, taken: tl.tensor, gain: tl.tensor) -> tl.tensor:
+    """Whether a sweep costs less than finding the missing detections at the last tranche's rate."""
+    needed = tl.minimum(missing.to(tl.int64) * taken // tl.maximum(gain, 1), left)
+    return needed * TRANCHE_COST > left.to(tl.int64) * (rivals + SWEEP_COST)
 
 
 @device_function
@@ -154,22 +194,22 @@ def _keep_best(
 
     left = tl.load(tallies)
     room = tl.full((), FIRST_TRANCHE, tl.int32)
+    context = (boxes, classes, class_agnostic, threshold)
     found = 0
+    swept = 0
     while (left > 0) & (found < capacity):
         taken, left = _take_tranche(waiting, left, tranche, room, (tallies + 1, classes, top_k, top_k < rows))
         _sort(tranche, taken, ranked)
+        found_before = found
         start = 0
         while (start < taken) & (found < capacity):
             index = start + tl.arange(0, CHUNK)
             key, position, free = _read_list(ranked, index, index < taken)
             row, label = position // classes, position % classes
-            box = load_box(boxes + row.to(tl.int64) * 4, True)
             if top_k < rows:
                 free = _within_top_k(label, free, tallies + 1, top_k)
-            free &= nan_unless_finite(box) == 0
-            group = tl.where(class_agnostic != 0, 0, label)
             kept = (outputs[0], kept_groups, tl.full((), 0, tl.int32), found)
-            free ^= beaten_by_kept(box, group, free, kept, threshold, KEPT_RIVALS)
+            box, group, free = _unsuppressed(position, free, context, kept, KEPT_RIVALS)
             survivors = _survivors(box, group, free, threshold)
             place = found + tl.cumsum(survivors.to(tl.int32), 0) - 1
             survivors &= place < capacity
@@ -178,6 +218,10 @@ def _keep_best(
             found = tl.minimum(tl.max(place, 0) + 1, capacity)
             tl.debug_barrier()
             start += CHUNK
+        # Suppressed candidates count towards `top_k`, so with one they must stay.
+        if (top_k == rows) & _sweep_pays(left, found - swept, capacity - found, taken, found - found_before):
+            left = _sweep(waiting, left, context, (outputs[0], kept_groups, swept, found))
+            swept = found
         if (room < LONGEST_TRANCHE) & (room * room // SELECTION_COST < left):
             room *= 2
 

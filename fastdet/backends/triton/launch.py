@@ -37,7 +37,7 @@ class Kernel:
 
     def __init__(self, function: Callable[..., None], warps: int, registers: int | None) -> None:
         self.function = triton.jit(function)
-        self.options = {"num_warps": warps, "maxnreg": registers, **EXACT_ARITHMETIC}
+        self.warps, self.registers = warps, registers
         self.scalar_types = [SCALAR_TYPES[kind] for kind in function.__annotations__.values() if kind in SCALAR_TYPES]
         self.variants: dict[tuple[Any, ...], Any] = {}
 
@@ -52,7 +52,8 @@ class Kernel:
             if aligned and tensor is not None
         }
         source = ASTSource(self.function, dict(zip(names, types + self.scalar_types, strict=True)), absent, hints)
-        return triton.compile(source, target, self.options)
+        registers = None if "*fp64" in types else self.registers
+        return triton.compile(source, target, {"num_warps": self.warps, "maxnreg": registers, **EXACT_ARITHMETIC})
 
     def __call__(self, programs: int, tensors: Sequence[Any], *scalars: float) -> None:
         if programs == 0:
@@ -81,7 +82,7 @@ class Kernel:
 
 
 def kernel(warps: int, registers: int | None = None) -> Callable[[Callable[..., None]], Kernel]:
-    """A cap on each thread's registers lets more programs share a multiprocessor."""
+    """A cap on each thread's registers lets more programs share a multiprocessor. In float64 it would only spill."""
     return partial(Kernel, warps=warps, registers=registers)
 
 

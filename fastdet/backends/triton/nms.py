@@ -9,7 +9,16 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from fastdet.backends.triton.box_math import area, iou, load_box, load_rows, nan_unless_finite, store_rows
+from fastdet.backends.triton.box_math import (
+    area,
+    finite_area,
+    iou,
+    load_box,
+    load_rows,
+    nan_unless_finite,
+    shared_area,
+    store_rows,
+)
 from fastdet.backends.triton.launch import blocks, check_count, device_function, kernel
 from fastdet.backends.triton.ranking import rank_by_counting, rank_key
 
@@ -50,18 +59,17 @@ def _strongest_rival(
         # Repeating the last rival changes nothing, and needs no mask.
         index = tl.minimum(start + tl.arange(0, block), end - 1).to(tl.int64)[:, None]
         value = measure(across, load_box(rival_boxes + index * 4, True), setting)
+        stronger = value > highest  # never for the NaN that an overflowing side can give
         if rival_groups is not None:
-            value = tl.where(tl.load(rival_groups + index) == group[None, :], value, 0.0)
-        highest = tl.maximum(highest, value)
+            stronger &= tl.load(rival_groups + index) == group[None, :]
+        highest = tl.where(stronger, value, highest)
         start += block
     return tl.max(highest, 0)
 
 
 @device_function
 def _excess(box: tl.tuple, rival: tl.tuple, share: tl.tensor) -> tl.tensor:
-    width = tl.maximum(tl.minimum(box[2], rival[2]) - tl.maximum(box[0], rival[0]), 0.0)
-    height = tl.minimum(box[3], rival[3]) - tl.maximum(box[1], rival[1])
-    return width * height - share * (tl.maximum(rival[2] - rival[0], 0.0) * (rival[3] - rival[1]))
+    return shared_area(box, rival) - share * finite_area(rival)
 
 
 @device_function
