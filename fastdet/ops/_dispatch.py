@@ -53,11 +53,15 @@ def define(schema: str, fake: Callable[..., Any], gradient: Gradient | None = No
     def run_kernel(*arguments: Any) -> Any:
         return find_kernel(name, forced_backend.get(), arguments[0].device)(*arguments)
 
+    @torch.no_grad()
+    def run_registered(*arguments: Any) -> Any:
+        return run_kernel(*[value.contiguous() if isinstance(value, Tensor) else value for value in arguments])
+
     for library in (_public, _native):
         library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))  # type: ignore[no-untyped-call]
         torch.library.register_fake(f"{library.ns}::{name}", fake, lib=library)
     _native.impl(name, torch.library.fallthrough_kernel, "Autograd")  # type: ignore[no-untyped-call]
-    _public.impl(name, torch.no_grad()(run_kernel), "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+    _public.impl(name, run_registered, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
     traceable = getattr(torch.ops.fastdet, name).default
 
     if gradient is None:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 import fastdet
@@ -125,3 +126,30 @@ def example_step(name, device="cpu", dtype=torch.float32):
         return [value.detach() for value in (*results, *gradients)]
 
     return tree_map_only(torch.Tensor, lambda x: x.to(device), arguments), step
+
+
+class Subclass(torch.Tensor):
+    """Sends a call through the registered operator."""
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        if operator.namespace == "fastdet":
+            self.calls.append((operator, arguments))
+        return operator(*arguments, **options or {})
+
+
+def registered_calls(name, device="cpu"):
+    """The calls to `torch.ops.fastdet` that an operator and its gradient make."""
+    arguments, step = example_step(name, device)
+    arguments = [value.as_subclass(Subclass) if isinstance(value, torch.Tensor) else value for value in arguments]
+    with Recorder() as recorder:
+        step(*arguments)
+    return [
+        (operator, [x.detach().as_subclass(torch.Tensor) if isinstance(x, torch.Tensor) else x for x in arguments])
+        for operator, arguments in recorder.calls
+    ]

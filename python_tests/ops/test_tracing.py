@@ -1,6 +1,5 @@
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastdet
 from python_tests.ops.support import (
@@ -9,35 +8,9 @@ from python_tests.ops.support import (
     assert_same,
     example_calls,
     example_step,
+    registered_calls,
     ssd_case,
 )
-
-
-class Subclass(torch.Tensor):
-    """Sends a call through the registered operator."""
-
-
-class Recorder(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
-        if operator.namespace == "fastdet":
-            self.calls.append((operator, arguments))
-        return operator(*arguments, **options or {})
-
-
-def registered_calls(name, device="cpu"):
-    """The calls to `torch.ops.fastdet` that an operator and its gradient make."""
-    arguments, step = example_step(name, device)
-    arguments = [value.as_subclass(Subclass) if isinstance(value, torch.Tensor) else value for value in arguments]
-    with Recorder() as recorder:
-        step(*arguments)
-    return [
-        (operator, [x.detach().as_subclass(torch.Tensor) if isinstance(x, torch.Tensor) else x for x in arguments])
-        for operator, arguments in recorder.calls
-    ]
 
 
 @pytest.mark.parametrize("name", OPERATORS)

@@ -86,4 +86,5 @@ def yolo_candidates(predictions: Tensor, num_classes: int) -> tuple[Tensor, Tens
 def yolo_detect(
     predictions: Tensor, num_classes: int, *options: *tuple[float, float, int | None, int, bool]
 ) -> DetectionTensors:
-    return multiclass_nms(*yolo_candidates(predictions, num_classes), *options)
+    boxes, scores = yolo_candidates(predictions, num_classes)
+    return multiclass_nms(boxes, scores, *options)

@@ -14,7 +14,7 @@ BOX_SLOTS = 5  # object, x, y, w, h
 def split_cells(grid: Tensor, num_classes: int) -> tuple[Tensor, Tensor]:
     """The class slots `[B,S,S,C]` and the box slots `[B,S,S,boxes,5]`."""
     boxes_per_cell = (grid.shape[3] - num_classes) // BOX_SLOTS
-    return grid[..., :num_classes], grid[..., num_classes:].unflatten(3, (boxes_per_cell, BOX_SLOTS))
+    return grid[..., :num_classes], torch.unflatten(grid[..., num_classes:], 3, (boxes_per_cell, BOX_SLOTS))
 
 
 def yolo_targets(boxes: Tensor, labels: Tensor, num_classes: int, grid_size: int, boxes_per_cell: int) -> Tensor:
@@ -34,7 +34,7 @@ def yolo_targets(boxes: Tensor, labels: Tensor, num_classes: int, grid_size: int
     owners = labels.new_full((batch, cell_count + 1), truths).scatter_reduce(1, cells, columns, "amin")
     targets = contents.gather(1, owners[:, :cell_count, None].expand(-1, -1, contents.shape[2]))
     targets = targets.masked_fill(is_bad_label(labels, num_classes).any(1)[:, None, None], torch.nan)
-    return targets.unflatten(1, (grid_size, grid_size))
+    return torch.unflatten(targets, 1, (grid_size, grid_size))
 
 
 class Errors(NamedTuple):
