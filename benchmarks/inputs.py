@@ -145,11 +145,15 @@ def ssd_detect(batch, classes, trained=True, prior_count=SSD_PRIORS):
     return aims.where(near, 0) + 0.4 * offsets, logits, all_priors
 
 
-def real_ssd_heads():
-    """The outputs of an SSD300 trained on blood cells, for 8 crowded images, in float32."""
+def real_data(name):
     if "FASTDET_TEST_DATA" not in os.environ:
         pytest.skip("FASTDET_TEST_DATA is not set")
-    heads = load_file(Path(os.environ["FASTDET_TEST_DATA"], "ssd_heads.safetensors"))
+    return Path(os.environ["FASTDET_TEST_DATA"], name)
+
+
+def real_ssd_heads():
+    """The outputs of an SSD300 trained on blood cells, for 8 crowded images, in float32."""
+    heads = load_file(real_data("ssd_heads.safetensors"))
     return heads["offsets"].float(), heads["logits"].float(), heads["priors"]
 
 

@@ -1,8 +1,6 @@
 """Images per second of SSD300 in steady state, with real image loading: fastdet's commands and torchvision's model."""
 
 import itertools
-import subprocess
-import time
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -13,44 +11,19 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader
 from torchvision import io
 from torchvision.models.detection import ssd, ssd300_vgg16
+from torchvision.ops import box_area, box_convert
 from torchvision.transforms.v2 import functional as transforms
 
 import fastdet
+from benchmarks.stopwatch import Finished
 from benchmarks.test_loading import torchvision_loader
 from fastdet import hardware
 from fastdet.data import read_dataset
 
 SCORE_THRESHOLD = 0.01
 LEARNING_RATE = 1e-4
-
-
-class Finished(Exception):
-    pass
-
-
-class Stopwatch:
-    """Times `measured` ticks that follow `warm_up` ticks, then raises Finished. On a GPU it also samples its load."""
-
-    def __init__(self, device, warm_up, measured):
-        self._on_gpu, self._warm_up, self._measured, self._ticks = device == "cuda", warm_up, measured, 0
-
-    def tick(self, *_):
-        self._ticks += 1
-        if self._ticks not in (self._warm_up, self._warm_up + self._measured):
-            return
-        if self._on_gpu:
-            torch.cuda.synchronize()
-        if self._ticks == self._warm_up:
-            query = ["nvidia-smi", "--id=0", "--query-gpu=utilization.gpu", "--format=csv,noheader,nounits", "-lms=100"]
-            self._sampler = self._on_gpu and subprocess.Popen(query, stdout=subprocess.PIPE, text=True)
-            self._started = time.perf_counter()
-            return
-        self.ticks_per_second = self._measured / (time.perf_counter() - self._started)
-        if self._sampler:
-            self._sampler.terminate()
-            samples = [float(line) for line in self._sampler.communicate()[0].split()]
-            self.idle_share = 1 - sum(samples) / len(samples) / 100
-        raise Finished
+SIDE = 300
+REPEATS = 20  # of a list of images, so that it outlasts the stopwatch
 
 
 class ResNetSources(nn.Module):
@@ -83,7 +56,7 @@ class Job:
         torch.manual_seed(0)
         model = ssd300_vgg16(weights_backbone=None, num_classes=classes + 1)
         if self.backbone != "vgg16":
-            model = ssd.SSD(ResNetSources(), model.anchor_generator, (300, 300), classes + 1)
+            model = ssd.SSD(ResNetSources(), model.anchor_generator, (SIDE, SIDE), classes + 1)
         torch.backends.cudnn.benchmark = tuned
         layout = torch.channels_last if tuned else torch.contiguous_format
         model.backbone.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous(memory_format=layout))
@@ -93,8 +66,7 @@ class Job:
         device = torch.device(self.device)
         return hardware.autocast(device, hardware.choose_dtype(device) if tuned else torch.float32)
 
-    def _batches(self, load, count):
-        keys = itertools.cycle(range(count))
+    def _batches(self, load, keys):
         options = {"num_workers": self.workers, "pin_memory": self.device == "cuda"}
         return DataLoader(Loaded(load), self.batch_size, sampler=keys, collate_fn=stack_images, **options)
 
@@ -106,7 +78,8 @@ class Job:
         model = self._torchvision_model(len(split.classes), tuned).train()
         optimizer = torch.optim.SGD(model.parameters(), LEARNING_RATE, momentum=0.9, weight_decay=5e-4, fused=tuned)
         with suppress(Finished):
-            for images, boxes, labels, counts in self._batches(torchvision_loader(split), len(split)):
+            keys = itertools.cycle(range(len(split)))
+            for images, boxes, labels, counts in self._batches(torchvision_loader(split), keys):
                 boxes, labels = (tensor.to(self.device, non_blocking=True) for tensor in (boxes, labels + 1))
                 targets = [
                     {"boxes": b, "labels": n} for b, n in zip(boxes.split(counts), labels.split(counts), strict=True)
@@ -127,27 +100,60 @@ class Job:
         with register_optimizer_step_post_hook(watch.tick), suppress(Finished):
             fastdet.train(data, out, pretrained=False, validate_every=1000, progress=False, **settings)
 
-    def predict_torchvision(self, weights, paths, watch, tuned):
+    def _torchvision_detections(self, weights, paths, tuned):
+        """For each batch, the detections of its images, on the CPU."""
         state = torch.load(weights)
         model = self._torchvision_model(len(state["head.classification_head.module_list.0.bias"]) // 4 - 1, tuned)
         model.eval().load_state_dict(state)
 
         def load(index):
-            return (transforms.resize(io.decode_image(str(paths[index]), mode="RGB"), [300, 300]),)
+            return (transforms.resize(io.decode_image(str(paths[index]), mode="RGB"), [SIDE, SIDE]),)
 
-        with suppress(Finished), torch.inference_mode(), self._precision(tuned):
-            for (images,) in self._batches(load, len(paths)):
+        for (images,) in self._batches(load, range(len(paths))):
+            with torch.inference_mode(), self._precision(tuned):
                 found = model(self._images(images))
-                for name in found[0]:
-                    torch.cat([image[name] for image in found]).cpu()
+            counts = [len(image["scores"]) for image in found]
+            columns = [torch.cat([image[name] for image in found]).cpu().split(counts) for name in found[0]]
+            yield [dict(zip(found[0], image, strict=True)) for image in zip(*columns, strict=True)]
+
+    def predict_torchvision(self, weights, paths, watch, tuned):
+        with suppress(Finished):
+            for _ in self._torchvision_detections(weights, paths * REPEATS, tuned):
                 watch.tick()
 
     def predict_fastdet(self, weights, paths, watch):
         predictor = fastdet.load(weights, device=self.device, batch_size=self.batch_size, min_score=SCORE_THRESHOLD)
         with suppress(Finished):
-            for number, _ in enumerate(predictor.stream(list(itertools.islice(itertools.cycle(paths), 50_000)))):
-                if number % self.batch_size == 0:
-                    watch.tick()
+            for _ in itertools.islice(predictor.stream(paths * REPEATS), 0, None, self.batch_size):
+                watch.tick()
+
+    def evaluate_torchvision(self, weights, data, tuned):
+        """With pycocotools, as torchvision's reference scripts do."""
+        from pycocotools.coco import COCO
+        from pycocotools.cocoeval import COCOeval
+
+        def rows(number, boxes, labels, **columns):
+            columns |= {"bbox": box_convert(boxes, "xyxy", "xywh"), "area": box_area(boxes), "category_id": labels}
+            values = zip(*(column.tolist() for column in columns.values()), strict=True)
+            return [dict(zip(columns, row, strict=True), image_id=number, iscrowd=0) for row in values]
+
+        split, truths, results = read_dataset(data).splits["test"], [], []
+        found = itertools.chain(*self._torchvision_detections(weights, [record.path for record in split], tuned))
+        for number, (record, own) in enumerate(zip(split, found, strict=True)):
+            scale = torch.tensor([record.width, record.height] * 2) / SIDE
+            truths += rows(number, torch.tensor(record.boxes), record.labels + 1)
+            results += rows(number, own["boxes"].float() * scale, own["labels"], score=own["scores"])
+        coco = COCO()
+        coco.dataset = {
+            "info": {},
+            "images": [{"id": number} for number in range(len(split))],
+            "categories": [{"id": label + 1} for label in range(len(split.classes))],
+            "annotations": [row | {"id": number + 1} for number, row in enumerate(truths)],
+        }
+        coco.createIndex()
+        evaluation = COCOeval(coco, coco.loadRes(results), "bbox")
+        evaluation.evaluate()
+        evaluation.accumulate()
 
 
 class Loaded(torch.utils.data.Dataset):

@@ -1,24 +1,16 @@
 """SSD300-VGG16 on a GPU, end to end, beside torchvision's at the same precision and layout."""
 
-import os
-from pathlib import Path
-
 import pytest
 import torch
 
-from benchmarks.models import Job, Stopwatch
+from benchmarks.inputs import real_data
+from benchmarks.models import Job
+from benchmarks.stopwatch import Stopwatch
 from fastdet.hardware import usable_cores
 
 JOB = Job("cuda", "vgg16", batch_size=32, workers=max(usable_cores() - 2, 1))
 # Longer than the loaders' queues, so that no batch is ready beforehand.
 WARM_UP, MEASURED = 40, 100
-
-
-@pytest.fixture(scope="module")
-def bccd():
-    if "FASTDET_TEST_DATA" not in os.environ:
-        pytest.skip("FASTDET_TEST_DATA is not set")
-    return Path(os.environ["FASTDET_TEST_DATA"], "bccd")
 
 
 @pytest.fixture
@@ -33,7 +25,8 @@ def timed(record):
     return run
 
 
-def test_train_and_predict(timed, bccd, tmp_path):
+def test_train_and_predict(timed, tmp_path):
+    bccd = real_data("bccd")
     timed("train", "fastdet", lambda watch: JOB.train_fastdet(bccd, watch, tmp_path / "run"))
     model = timed("train", "torchvision", lambda watch: JOB.train_torchvision(bccd, watch, tuned=True))
     torch.save(model.state_dict(), weights := tmp_path / "weights.pth")
