@@ -60,14 +60,14 @@ class Stopwatch:
             if isinstance(layer, torch.nn.Conv2d):
                 enter("loss", ended="forward")
 
-        def backward(*arguments, original=torch.Tensor.backward, **options):
+        def backward(*arguments, original=torch.autograd.backward, **options):
             enter("backward")
             original(*arguments, **options)
 
         with ExitStack() as hooks:
             hooks.enter_context(register_module_forward_pre_hook(before_layer))
             hooks.enter_context(register_module_forward_hook(after_layer))
-            hooks.enter_context(mock.patch.object(torch.Tensor, "backward", backward))
+            hooks.enter_context(mock.patch.object(torch.autograd, "backward", backward))
             hooks.enter_context(register_optimizer_step_pre_hook(lambda *_: enter("optimiser")))
             hooks.enter_context(register_optimizer_step_post_hook(lambda *_: enter("loading")))
             yield seconds

@@ -1,0 +1,82 @@
+"""Writes the saved GPU results into the tables of docs/gpu.md."""
+
+import json
+
+from benchmarks.gpu.cases import HEADLINE, OTHERS
+from benchmarks.report import DOCS, RESULTS, figure, job, replace_block, table, times
+
+BANDWIDTH = 3.0e12  # bytes per second that an H100 reaches in a plain copy
+MODEL_GOALS = {"train": 2, "predict": 4}
+
+
+def microseconds(seconds):
+    return "" if seconds is None else figure(1e6 * seconds)
+
+
+def slowest_cuda(row):
+    return max((seconds for name, seconds in row.items() if name.startswith("cuda")), default=None)
+
+
+def goal_text(ratio, goal):
+    return f"{goal:g}x" + ", **missed**" * (ratio < goal) if goal else ""
+
+
+def setting(results):
+    facts = results["setting"]
+    versions = ", ".join(f"{name} {version}" for name, version in facts["versions"].items())
+    machine = f"{facts['gpu']} with {facts['threads']} cores of {facts['processor']}"
+    return f"Measured on an {machine}.\nVersions: {versions}."
+
+
+def wall_table(results, cases):
+    def cells(case):
+        row = results["wall"][case.name]
+        peers = [name for name in row if not name.startswith(("cuda", "triton"))]
+        peer = case.goal_peer or min(peers, key=row.get, default=None)
+        ours = slowest_cuda(row)
+        others = map(microseconds, map(row.get, ("triton", "torchvision", "reference", "compiled reference")))
+        verdict = (f"{times(row[peer] / ours)} {peer}", goal_text(row[peer] / ours, case.goal)) if peer else ("", "")
+        return job(case.name), microseconds(ours), *others, *verdict
+
+    header = ["Job", "cuda", "triton", "torchvision", "Reference", "Compiled reference", "Ratio", "Goal"]
+    return table(header, [cells(case) for case in cases if case.name in results["wall"]])
+
+
+def headline(results):
+    return wall_table(results, HEADLINE)
+
+
+def others(results):
+    return wall_table(results, OTHERS)
+
+
+def replay(results):
+    def cells(name, row):
+        floor, ours = row["bytes"] / BANDWIDTH, slowest_cuda(row)
+        return job(name), microseconds(ours), microseconds(row["triton"]), microseconds(floor), f"{floor / ours:.0%}"
+
+    header = ["Job", "cuda", "triton", "Floor", "cuda's share of bandwidth"]
+    return table(header, [cells(*item) for item in results["replay"].items()])
+
+
+def models(results):
+    def cells(name, speed):
+        ratio, idle = speed["fastdet"] / speed["torchvision"], results["idle share"][name]
+        both = (f"{figure(speed[library])} ({idle[library]:.0%} idle)" for library in ("fastdet", "torchvision"))
+        return f"`{name}`", *both, times(ratio), goal_text(ratio, MODEL_GOALS[name])
+
+    rows = [cells(*item) for item in results["images per second"].items()]
+    return table(["Images per second", "fastdet", "torchvision", "Ratio", "Goal"], rows)
+
+
+def main():
+    results = json.loads((RESULTS / "gpu.json").read_text())
+    path = DOCS / "gpu.md"
+    page = path.read_text()
+    for block in (setting, headline, others, replay, models):
+        page = replace_block(page, block.__name__, block(results))
+    path.write_text(page)
+
+
+if __name__ == "__main__":
+    main()
