@@ -116,6 +116,8 @@ def _hostile():
     for layout in inputs.LAYOUTS:
         yield case("nms", f"5,000 {layout}", 5000, layout)
         yield case("multiclass_nms", f"2 x 5,000 x 4, {layout}", 2, 5000, 4, 5000, layout, options={})
+    for layout in ("thin strips", "mixed sizes", "dense"):
+        yield case("nms", f"100,000 {layout}", 100_000, layout, too_slow=QUADRATIC)
     for threshold in (0.0, 0.1, 0.9):
         for layout in ("dense", "giant among tiny"):
             yield case("nms", f"5,000 {layout}, threshold {threshold}", 5000, layout, threshold)

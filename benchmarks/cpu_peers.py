@@ -90,7 +90,9 @@ def openvino_nms(boxes, scores, iou_threshold, idxs=None):
     def build(opset, *inputs):
         settings = np.int64(len(boxes)), np.float32(iou_threshold), np.float32(0)
         return [
-            opset.non_max_suppression(*inputs, *map(opset.constant, settings), sort_result_descending=idxs is not None).output(0)
+            opset.non_max_suppression(
+                *inputs, *map(opset.constant, settings), sort_result_descending=idxs is not None
+            ).output(0)
         ]
 
     by_class = _scores_by_class(scores, torch.zeros(len(scores)) if idxs is None else idxs)

@@ -1,5 +1,6 @@
 """Each operator on the CPU beside its peers. Every entrant's result is checked before it is timed."""
 
+import time
 from contextlib import ExitStack
 from functools import lru_cache, partial
 
@@ -12,6 +13,7 @@ from benchmarks.agreement import PEER_SLACK, assert_agree
 from benchmarks.cases import HEADLINE, SWEEP
 from fastdet import _native
 
+WARM_UP_CALLS, WARM_UP_SECONDS = 10, 0.1
 NMS_PEERS = {
     "OpenVINO": cpu_peers.openvino_nms,
     "ONNX Runtime": cpu_peers.onnxruntime_nms,
@@ -108,12 +110,21 @@ def checked_entrant(case, name, stack):
     return entrant
 
 
+def warm_up(entrant):
+    """Let the allocator and the threads settle, at little cost for a slow entrant."""
+    deadline = time.perf_counter() + WARM_UP_SECONDS
+    for _ in range(WARM_UP_CALLS):
+        if time.perf_counter() < deadline:
+            entrant.call()
+
+
 def measure(benchmark, record, section, case, name):
     with ExitStack() as stack:
         if case.threads:
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(case.threads)
         entrant = checked_entrant(case, name, stack)
+        warm_up(entrant)
         benchmark.group = case.name
         benchmark(entrant.call)
     if benchmark.stats:

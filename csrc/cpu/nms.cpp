@@ -11,8 +11,8 @@
 namespace fastdet::FASTDET_ISA {
 namespace {
 
-// Measured costs in cycles, by which the method is chosen.
-constexpr double kCyclesPerTileTest = 4.5, kGridCyclesPerBox = 20, kGridCyclesPerWinner = 70, kGridSetUpCycles = 4000;
+// Rough costs in cycles, by which the method is chosen.
+constexpr double kCyclesPerTileTest = 5, kGridCyclesPerBox = 15, kGridCyclesPerWinner = 60, kGridSetUpCycles = 2500;
 
 // Settles the first tile of contenders, drops those that its winners suppress, and returns how many ids it wrote.
 template <class T>

@@ -150,7 +150,7 @@ template <class Key>
 Cut<Key> cut_highest(const Key* keys, Key* spare, int64_t count, int64_t wanted) {
   uint32_t random = 1;
   while (true) {
-    Entry<Key> sample[2 * kSampleSize];
+    Entry<Key> sample[2 * kSampleSize] = {};
     const int64_t size = at_most<int64_t>(count, kSampleSize);
     for (int64_t index = 0; index < size; ++index) {
       random = random * 1664525 + 1013904223;

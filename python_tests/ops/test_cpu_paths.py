@@ -86,6 +86,18 @@ def test_the_nms_grid_misses_no_pair(scene, threshold):
     assert_always(lambda: cpu.nms(boxes, scores, threshold), torch.tensor(wanted))
 
 
+@pytest.mark.parametrize("threshold", [0.002, 0.1, 0.5, 0.9])
+@pytest.mark.parametrize("edge", range(4))
+def test_the_nms_grid_reaches_the_farthest_centre_that_it_can_suppress(dtype, edge, threshold):
+    """That belongs to the winner stretched past one edge, until their IoU is barely above the threshold."""
+    low = (torch.cartesian_prod(torch.arange(50), torch.arange(50)) + torch.rand(2500, 2, dtype=dtype) / 2 - 25) * 5
+    winners = torch.cat([low, low + threshold], dim=1)
+    stretched = winners.clone()
+    stretched[:, edge] += (1 if edge >= 2 else -1) * (1 - threshold) * 0.99
+    scores = torch.linspace(1, 0, 5000, dtype=dtype)
+    assert_always(lambda: cpu.nms(torch.cat([winners, stretched]), scores, threshold), torch.arange(2500))
+
+
 @pytest.mark.parametrize("count", [13, 300, 70_000])
 def test_scores_that_differ_only_in_their_last_bits_are_sorted(dtype, count):
     scores = 1 + torch.randint(count // 2, (count,)).to(dtype) * torch.finfo(dtype).eps
