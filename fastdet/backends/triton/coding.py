@@ -3,8 +3,9 @@
 import triton.language as tl
 from torch import Tensor
 
+from fastdet.backends.triton.arguments import check_priors, require
 from fastdet.backends.triton.box_math import decode, encode, load_rows, store_rows
-from fastdet.backends.triton.launch import Kernel, blocks, check_count, device_function, kernel
+from fastdet.backends.triton.launch import Kernel, blocks, device_function, kernel
 
 BLOCK = tl.constexpr(256)
 
@@ -49,8 +50,9 @@ def _decode(
 
 
 def _convert(convert: Kernel, values: Tensor, priors: Tensor, *variances: float) -> Tensor:
-    count, prior_count = values.numel() // 4, priors.shape[0]
-    check_count("priors", prior_count)
+    count, prior_count = values.numel() // 4, values.shape[-2]
+    check_priors(priors, prior_count, values)
+    require("boxes or offsets", values, (*values.shape[:-1], 4), priors.dtype, priors)
     result = values.new_empty(values.shape)
     convert(blocks(count, BLOCK), (values, priors, result), count, prior_count, *variances)
     return result

@@ -11,12 +11,13 @@ import triton.language as tl
 from torch import Tensor
 
 from fastdet.backends.reference.detection import DetectionTensors
+from fastdet.backends.triton.arguments import check_count, check_ssd_outputs, compute_type, require
 from fastdet.backends.triton.box_math import area, iou, load_box, nan_unless_finite, store_rows
 from fastdet.backends.triton.candidates import ROWS, list_scores, list_ssd, list_yolo
-from fastdet.backends.triton.launch import Kernel, blocks, check_count, device_function, kernel
+from fastdet.backends.triton.launch import Kernel, blocks, device_function, kernel
 from fastdet.backends.triton.nms import beaten_by_kept
 from fastdet.backends.triton.ranking import SCAN, find_cut, key_value, precedes, rank_by_counting
-from fastdet.backends.triton.yolo import BOX_SLOTS
+from fastdet.backends.triton.yolo import BOX_SLOTS, check_grid
 
 Options = tuple[float, float, int | None, int, bool]
 
@@ -245,7 +246,10 @@ def _detect(
     score_threshold, iou_threshold, top_k, capacity, class_agnostic = options
     batch, rows, _ = boxes.shape
     pairs = rows * classes
+    check_count("rows per image", rows)
     check_count("row-class pairs per image", pairs)
+    per_class = rows if top_k is None else min(top_k, rows)
+    check_count("candidates per class", per_class)
     check_count("detections per image", capacity)
     # An image's list is followed by a tranche, the same sorted, and the groups of the kept boxes.
     list_length = pairs + 2 * min(pairs, LONGEST_TRANCHE.value) + min(pairs, capacity)
@@ -264,26 +268,28 @@ def _detect(
         labels.new_empty(shape),
         labels.new_empty(batch),
     )
-    per_class = rows if top_k is None else min(top_k, rows)
     sizes = (list_length, rows, classes, per_class, capacity)
     _keep_best(batch, (boxes, *lists, *outputs), *sizes, int(class_agnostic), iou_threshold)
     return outputs
 
 
 def multiclass_nms(boxes: Tensor, scores: Tensor, *options: *Options) -> DetectionTensors:
-    return _detect(list_scores, (scores,), (), boxes, scores.shape[2], options)
+    batch, rows, classes = scores.shape
+    require("boxes", boxes, (batch, rows, 4), compute_type(scores), scores)
+    return _detect(list_scores, (scores,), (), boxes, classes, options)
 
 
 def ssd_detect(
     offsets: Tensor, logits: Tensor, priors: Tensor, centre_variance: float, size_variance: float, *options: *Options
 ) -> DetectionTensors:
+    _, _, columns = check_ssd_outputs(offsets, logits, priors)
     boxes = priors.new_empty(offsets.shape)
     inputs = (offsets, logits, priors, boxes)
-    return _detect(list_ssd, inputs, (centre_variance, size_variance), boxes, logits.shape[2] - 1, options)
+    return _detect(list_ssd, inputs, (centre_variance, size_variance), boxes, columns - 1, options)
 
 
 def yolo_detect(predictions: Tensor, num_classes: int, *options: *Options) -> DetectionTensors:
-    batch, size, _, width = predictions.shape
+    batch, size, width = check_grid(predictions, num_classes)
     boxes_per_cell = (width - num_classes) // BOX_SLOTS.value
     boxes = predictions.new_empty((batch, size * size * boxes_per_cell, 4))
     return _detect(list_yolo, (predictions, boxes), (size, boxes_per_cell), boxes, num_classes, options)

@@ -3,6 +3,7 @@
 import triton.language as tl
 from torch import Tensor
 
+from fastdet.backends.triton.arguments import compute_type, require
 from fastdet.backends.triton.box_math import area, iou, load_box
 from fastdet.backends.triton.launch import blocks, device_function, kernel
 
@@ -46,6 +47,9 @@ def _pairwise_iou(boxes1: tl.tensor, boxes2: tl.tensor, result: tl.tensor, rows:
 
 def box_iou(boxes1: Tensor, boxes2: Tensor) -> Tensor:
     shape, columns = boxes1.shape, boxes2.shape[-2]
+    dtype = compute_type(boxes1)
+    require("boxes1", boxes1, (*shape[:-2], shape[-2], 4), dtype, boxes1)
+    require("boxes2", boxes2, (*shape[:-2], columns, 4), dtype, boxes1)
     result = boxes1.new_empty((*shape[:-1], columns))
     height, width = (NARROW_ROWS, NARROW_COLUMNS) if columns <= MOST_NARROW_COLUMNS.value else (WIDE_ROWS, WIDE_COLUMNS)
     programs = shape[:-2].numel() * blocks(shape[-2], height) * blocks(columns, width)

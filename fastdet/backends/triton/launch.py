@@ -91,11 +91,6 @@ def blocks(count: int, size: tl.constexpr) -> int:
     return -(-count // int(size.value))
 
 
-def check_count(what: str, count: int) -> None:
-    if count > MAX_COUNT:
-        raise ValueError(f"the triton backend takes at most {MAX_COUNT} {what}, got {count}")
-
-
 @device_function
 def image_and_block(program: tl.tensor, count: tl.tensor, size: tl.constexpr) -> tl.tuple:
     """For a grid of `batch * blocks(count, size)` programs: this one's 64-bit image, and its indices in that image."""

@@ -9,8 +9,9 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from fastdet.backends.triton.arguments import check_priors, check_truths
 from fastdet.backends.triton.box_math import area, corners, iou, is_object, load_box, load_rows
-from fastdet.backends.triton.launch import MAX_COUNT, blocks, check_count, device_function, image_and_block, kernel
+from fastdet.backends.triton.launch import MAX_COUNT, blocks, device_function, image_and_block, kernel
 
 PRIORS = tl.constexpr(512)
 # A search after a lost claim has a whole multiprocessor to itself.
@@ -172,8 +173,6 @@ def _settle_claims(
 def find_matches(priors: Tensor, boxes: Tensor, labels: Tensor, iou_threshold: float, dtype: torch.dtype) -> Tensor:
     (batch, truth_count), prior_count = labels.shape, priors.shape[0]
     all_truths = batch * truth_count
-    check_count("priors", prior_count)
-    check_count("truths", all_truths)
     matches = labels.new_empty((batch, prior_count), dtype=dtype)
     wishes = boxes.new_empty(all_truths), labels.new_empty(all_truths, dtype=torch.int32)
     programs = all_truths + batch * blocks(prior_count, PRIORS)
@@ -185,4 +184,6 @@ def find_matches(priors: Tensor, boxes: Tensor, labels: Tensor, iou_threshold: f
 
 
 def match_priors(priors: Tensor, boxes: Tensor, labels: Tensor, iou_threshold: float) -> Tensor:
+    check_priors(priors, priors.shape[0], priors)
+    check_truths(boxes, labels, labels.shape[0], priors)
     return find_matches(priors, boxes, labels, iou_threshold, torch.int64)

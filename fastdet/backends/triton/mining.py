@@ -1,9 +1,11 @@
 """Hard-negative mining: one program per image finds the lowest loss to keep by radix selection, with no sort."""
 
+import torch
 import triton.language as tl
 from torch import Tensor
 
-from fastdet.backends.triton.launch import check_count, device_function, kernel
+from fastdet.backends.triton.arguments import check_count, compute_type, require
+from fastdet.backends.triton.launch import device_function, kernel
 from fastdet.backends.triton.ranking import SCAN, find_cut, precedes, rank_key
 
 
@@ -48,6 +50,8 @@ def _mine(loss: tl.tensor, positive: tl.tensor, mined: tl.tensor, prior_count: t
 
 def mine_hard_negatives(loss: Tensor, positive: Tensor, ratio: float) -> Tensor:
     batch, prior_count = loss.shape
+    require("loss", loss, (batch, prior_count), compute_type(loss), loss)
+    require("positive", positive, (batch, prior_count), torch.bool, loss)
     check_count("priors", prior_count)
     mined = positive.new_empty((batch, prior_count))
     _mine(batch, (loss, positive, mined), prior_count, ratio)

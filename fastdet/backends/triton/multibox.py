@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastdet.backends.reference import multibox as reference
+from fastdet.backends.triton.arguments import check_ssd_outputs, check_truths, require
 from fastdet.backends.triton.box_math import clamp, divide, encode, has_bad_label, load_rows, store_rows
 from fastdet.backends.triton.launch import blocks, device_function, image_and_block, kernel
 from fastdet.backends.triton.matching import find_matches
@@ -197,7 +198,8 @@ def multibox_loss(
     ratio: float,
     *variances: *tuple[float, float],
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    (batch, prior_count, columns), truth_count = logits.shape, labels.shape[1]
+    batch, prior_count, columns = check_ssd_outputs(offsets, logits, priors)
+    truth_count = check_truths(boxes, labels, batch, priors)
     roles = find_matches(priors, boxes, labels, iou_threshold, torch.int32)
     losses = priors.new_empty((batch, 2, prior_count))
     tensors = (offsets, logits, priors, boxes, labels, roles, losses)
@@ -221,9 +223,13 @@ def multibox_loss_backward(
     normalizer: Tensor,
     *variances: *tuple[float, float],
 ) -> tuple[Tensor, Tensor]:
-    batch, prior_count, columns = logits.shape
+    batch, prior_count, columns = check_ssd_outputs(offsets, logits, priors)
+    truth_count = check_truths(boxes, labels, batch, priors)
+    require("roles", roles, (batch, prior_count), torch.int32, priors)
+    for scalar in (localization_gradient, confidence_gradient, normalizer):
+        require("each gradient and the normalizer", scalar, (), priors.dtype, priors)
     gradients = offsets.new_empty(offsets.shape), logits.new_empty(logits.shape)
     saved = (offsets, logits, priors, boxes, labels, roles, normalizer)
     tensors = (localization_gradient, confidence_gradient, *saved, *gradients)
-    _gradients(batch * blocks(prior_count, PRIORS), tensors, prior_count, columns, labels.shape[1], *variances)
+    _gradients(batch * blocks(prior_count, PRIORS), tensors, prior_count, columns, truth_count, *variances)
     return gradients

@@ -9,6 +9,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from fastdet.backends.triton.arguments import check_count, compute_type, require
 from fastdet.backends.triton.box_math import (
     area,
     finite_area,
@@ -19,7 +20,7 @@ from fastdet.backends.triton.box_math import (
     shared_area,
     store_rows,
 )
-from fastdet.backends.triton.launch import blocks, check_count, device_function, kernel
+from fastdet.backends.triton.launch import blocks, device_function, kernel
 from fastdet.backends.triton.ranking import rank_by_counting, rank_key
 
 # The largest bit matrix that fits the registers of one multiprocessor.
@@ -217,6 +218,10 @@ def _best_first(scores: Tensor, count: int) -> Tensor:
 
 def nms(boxes: Tensor, scores: Tensor, groups: Tensor | None, iou_threshold: float) -> Tensor:
     count = scores.shape[0]
+    require("boxes", boxes, (count, 4), compute_type(boxes), boxes)
+    require("scores", scores, (count,), boxes.dtype, boxes)
+    if groups is not None:
+        require("groups", groups, (count,), torch.int64, boxes)
     check_count("boxes", count)
     order = _best_first(scores, count)
     if count == 0:

@@ -4,8 +4,9 @@ import triton.language as tl
 from torch import Tensor
 
 from fastdet.backends.reference import yolo as reference
+from fastdet.backends.triton.arguments import check_count, check_truths, compute_type, require
 from fastdet.backends.triton.box_math import area, corners, divide, has_bad_label, iou, is_object, load_box
-from fastdet.backends.triton.launch import blocks, check_count, device_function, image_and_block, kernel
+from fastdet.backends.triton.launch import blocks, device_function, image_and_block, kernel
 from fastdet.backends.triton.sums import TERMS, store_share, sum_shares
 
 BOX_SLOTS = tl.constexpr(reference.BOX_SLOTS)
@@ -221,9 +222,22 @@ def _fill_gradient(
         start += SLOTS
 
 
+def check_grid(predictions: Tensor, num_classes: int) -> tuple[int, int, int]:
+    """Returns the batch size, the cells along a side, and the slots in a cell."""
+    batch, size, _, width = predictions.shape
+    require("predictions", predictions, (batch, size, size, width), compute_type(predictions), predictions)
+    check_count("slots per cell", width)
+    if not 0 <= num_classes < width or (width - num_classes) % BOX_SLOTS.value:
+        raise ValueError(f"a cell of {width} slots does not hold {num_classes} classes and whole boxes")
+    return batch, size, width
+
+
 def yolo_targets(boxes: Tensor, labels: Tensor, num_classes: int, grid_size: int, boxes_per_cell: int) -> Tensor:
-    (batch, truth_count), width = labels.shape, num_classes + BOX_SLOTS.value * boxes_per_cell
-    check_count("truths", truth_count)
+    batch, width = labels.shape[0], num_classes + BOX_SLOTS.value * boxes_per_cell
+    truth_count = check_truths(boxes, labels, batch, boxes)
+    check_count("classes", num_classes)
+    check_count("boxes per cell", boxes_per_cell, 1)
+    check_count("slots per cell", width)
     check_count("cells per image", grid_size * grid_size)
     targets = boxes.new_empty((batch, grid_size, grid_size, width))
     programs = batch * blocks(grid_size * grid_size, CELLS)
@@ -234,7 +248,8 @@ def yolo_targets(boxes: Tensor, labels: Tensor, num_classes: int, grid_size: int
 def yolo_loss(
     predictions: Tensor, targets: Tensor, num_classes: int, *weights: *tuple[float, float]
 ) -> tuple[Tensor, ...]:
-    batch, size, _, width = predictions.shape
+    batch, size, width = check_grid(predictions, num_classes)
+    require("targets", targets, predictions.shape, predictions.dtype, predictions)
     programs = blocks(batch * size * size, CELLS)
     shares = predictions.new_empty((programs, TERMS.value))
     _sum_errors(programs, (predictions, targets, shares), batch * size * size, num_classes, size, width)
@@ -253,9 +268,12 @@ def yolo_loss_backward(
     num_classes: int,
     *weights: *tuple[float, float],
 ) -> Tensor:
-    batch, size, _, width = predictions.shape
+    batch, size, width = check_grid(predictions, num_classes)
+    require("targets", targets, predictions.shape, predictions.dtype, predictions)
     gradient = predictions.new_empty(predictions.shape)
     upstream = (localization_gradient, object_gradient, no_object_gradient, classification_gradient)
+    for scalar in upstream:
+        require("each gradient", scalar, (), predictions.dtype, predictions)
     tensors, cell_count = (*upstream, predictions, targets, gradient), batch * size * size
     scales = reference.term_scales(batch, *weights)
     _fill_gradient(blocks(cell_count, CELLS), tensors, cell_count, num_classes, size, width, *scales)
