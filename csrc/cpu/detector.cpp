@@ -35,15 +35,17 @@ class Detector {
         taken_(scene.classes) {}
 
   void detect(int64_t image) {
-    image_ = image, kept_ = 0, open_classes_ = scene_.classes;
+    image_ = image;
+    kept_ = 0;
+    open_classes_ = scene_.classes;
     fill<int64_t>(taken_, scene_.classes, 0);
     const int64_t live = find_live_rows();
     const Key lowest = order_key(options_.score_threshold) + 1;
     Key ceiling = order_key(kInfinity<T>);
     int64_t span = at_least(kFirstBandRowsPerDetection * at_most(options_.capacity, live), kLeastBandRows);
     for (; live > 0 && kept_ < options_.capacity && open_classes_ > 0 && ceiling >= lowest; span *= kBandGrowth) {
-      const Key floor =
-          span < live ? cut_highest<Key>(live_keys_, reinterpret_cast<Key*>(+list_), live, span).key : lowest;
+      Key* spare = reinterpret_cast<Key*>(list_.data());
+      const Key floor = span < live ? cut_highest<Key>(live_keys_, spare, live, span).key : lowest;
       if (floor > ceiling) continue;
       settle(draw_band(live, floor, ceiling));
       ceiling = floor - 1;
@@ -53,8 +55,10 @@ class Detector {
   // Writes the image's detections, and returns their number.
   int64_t write(int64_t first) const {
     for (int64_t index = 0; index < kept_; ++index) {
-      options_.boxes[first + index] = boxes_[index], options_.scores[first + index] = scores_[index];
-      options_.labels[first + index] = labels_[index], options_.indices[first + index] = rows_[index];
+      options_.boxes[first + index] = boxes_[index];
+      options_.scores[first + index] = scores_[index];
+      options_.labels[first + index] = labels_[index];
+      options_.indices[first + index] = rows_[index];
     }
     return kept_;
   }
@@ -93,13 +97,14 @@ class Detector {
     }
     const int64_t classes = scene_.classes, top_k = options_.top_k, *taken = taken_;
     for (int64_t first = 0; first < listed; first += kStep) {
-      band_keys_.reserve(count + kStep * classes, count), band_indices_.reserve(count + kStep * classes, count);
+      band_keys_.reserve(count + kStep * classes, count);
+      band_indices_.reserve(count + kStep * classes, count);
       Key *keys = band_keys_, *indices = band_indices_;
       const Lanes<T>* scores = scene_.scores(image_, list_ + first, listed - first, tile_);
       const Lanes<Key> origins = Lanes<Key>(load(list_ + first)) * Key(classes);
       const LaneSet present = first_lanes<T>(listed - first);
       for (int64_t label = 0; label < classes; ++label) {
-        if (taken[label] == top_k) continue;
+        if (taken[label] >= top_k) continue;
         const Lanes<Key> key = order_keys<T>(scores[label]);
         const LaneSet lanes = lanes_where(key - floor <= ceiling - floor) & present;
         store_packed(keys + count, ~key, lanes);
@@ -122,26 +127,32 @@ class Detector {
     int64_t share = at_least(kBandGrowth * at_most(options_.capacity, band_size), kLeastBandRows);
     for (int64_t next = 0; next < band_size && kept_ < options_.capacity && open_classes_ > 0; share *= kBandGrowth) {
       const int64_t end = band_size - next < 2 * share ? band_size : next + share, room = kept_ + end - next;
-      boxes_.reserve(room, kept_), scores_.reserve(room, kept_), labels_.reserve(room, kept_),
-          rows_.reserve(room, kept_);
+      boxes_.reserve(room, kept_);
+      scores_.reserve(room, kept_);
+      labels_.reserve(room, kept_);
+      rows_.reserve(room, kept_);
       ranked_.reserve(room);
       int64_t count = kept_;
       for (; next < end; ++next) {
         const uint32_t position = band_[next].index, row = position / classes, label = position % classes;
-        scores_[count] = from_order_key<T>(~band_[next].key), labels_[count] = label, rows_[count] = row;
-        const bool is_open = taken_[label] < top_k;
-        count += is_open;
-        open_classes_ -= is_open & ((taken_[label] += is_open) == top_k);
+        scores_[count] = from_order_key<T>(~band_[next].key);
+        labels_[count] = label;
+        rows_[count] = row;
+        const int64_t rank_in_class = ++taken_[label];
+        count += rank_in_class <= top_k;
+        open_classes_ -= rank_in_class == top_k;
       }
       if (count == kept_) continue;
       scene_.boxes(image_, rows_ + kept_, count - kept_, boxes_ + kept_);
       for (int64_t index = 0; index < count; ++index) ranked_[index] = index;
-      const int64_t* groups = options_.class_agnostic || classes == 1 ? nullptr : +labels_;
+      const int64_t* groups = options_.class_agnostic || classes == 1 ? nullptr : labels_.data();
       const int64_t kept = suppress<T>(boxes_, groups, ranked_, count, options_.iou_threshold, options_.capacity);
       for (; kept_ < kept; ++kept_) {
         const uint32_t from = ranked_[kept_];
-        boxes_[kept_] = boxes_[from], scores_[kept_] = scores_[from];
-        labels_[kept_] = labels_[from], rows_[kept_] = rows_[from];
+        boxes_[kept_] = boxes_[from];
+        scores_[kept_] = scores_[from];
+        labels_[kept_] = labels_[from];
+        rows_[kept_] = rows_[from];
       }
     }
   }

@@ -40,6 +40,7 @@ class Buffer {
   Buffer& operator=(const Buffer&) = delete;
   ~Buffer() { runtime::release(data_); }
 
+  Element* data() const { return data_; }
   operator Element*() const { return data_; }
 
   // Grows to at least this size, and keeps the first `used` elements.

@@ -14,7 +14,7 @@ PriorIndex<T>::PriorIndex(const Centred<T>* priors, int64_t count)
   constexpr int kStep = kLanes<T>;
   const Lanes<T> zero = {};
   for (int64_t group = 0; group * kStep < tile_count; ++group) {
-    T facts[7][kStep] = {};
+    T facts[7][kStep] = {};  // a Summary, lane by lane
     for (int64_t lane = 0, index = group * kStep; lane < kStep && index < tile_count; ++lane, ++index) {
       const BoxTile<T> raw = corners(load_tile(priors + index * kStep, count - index * kStep));
       // An empty box has IoU 0 with everything, just as one that is not finite has, and it keeps the bounds simple.
@@ -23,9 +23,12 @@ PriorIndex<T>::PriorIndex(const Centred<T>* priors, int64_t count)
                            usable ? raw.y2 : zero};
       const Lanes<T> areas = usable ? area(raw) : zero;
       tiles[index] = {box, areas};
-      facts[0][lane] = lowest_lane(box.x1), facts[1][lane] = lowest_lane(box.y1);
-      facts[2][lane] = highest_lane(box.x2), facts[3][lane] = highest_lane(box.y2);
-      facts[4][lane] = highest_lane(box.x2 - box.x1), facts[5][lane] = highest_lane(box.y2 - box.y1);
+      facts[0][lane] = lowest_lane(box.x1);
+      facts[1][lane] = lowest_lane(box.y1);
+      facts[2][lane] = highest_lane(box.x2);
+      facts[3][lane] = highest_lane(box.y2);
+      facts[4][lane] = highest_lane(box.x2 - box.x1);
+      facts[5][lane] = highest_lane(box.y2 - box.y1);
       facts[6][lane] = lowest_lane(areas);
     }
     static_assert(sizeof facts == sizeof(Summary));
@@ -120,14 +123,19 @@ const Integer<T>* Matcher<T>::match(int64_t image) {
       if (choice.iou > 0 && owners_[choice.prior] >= 0) choice = choose<false>(boxes[truth], truth);
       if (choice.iou == 0) break;
       const Integer<T> displaced = owners_[choice.prior];
-      owners_[choice.prior] = truth, owner_ious_[choice.prior] = choice.iou;
+      owners_[choice.prior] = truth;
+      owner_ious_[choice.prior] = choice.iou;
       truth = displaced;
     }
   }
   for (int64_t index = 0; index < suitors; ++index) {
     const Integer<T> truth = by_best_iou_[index].index;
     const auto [overlap, prior] = choices_[truth];
-    if (overlap > 0) matches_[prior] = truth, owners_[prior] = -1, owner_ious_[prior] = 0;
+    if (overlap > 0) {
+      matches_[prior] = truth;
+      owners_[prior] = -1;
+      owner_ious_[prior] = 0;
+    }
   }
   store(matches_ + matching_.prior_count, broadcast(Integer<T>(-1)));
   return matches_;

@@ -36,7 +36,8 @@ class KeptBlocks {
 
   void keep(Block* block) {
     while (count_ == kMostKeptBlocks || bytes_ + block->bytes > kMostKeptBytes) std::free(remove(0)->start);
-    blocks_[count_++] = block, bytes_ += block->bytes;
+    blocks_[count_++] = block;
+    bytes_ += block->bytes;
   }
 
  private:
@@ -72,7 +73,8 @@ void* allocate(size_t bytes) {
 
 void release(void* memory) noexcept {
   Block* block = static_cast<Block*>(memory) - 1;
-  is_worth_keeping(block->bytes) ? kept_blocks.keep(block) : std::free(block->start);
+  if (is_worth_keeping(block->bytes)) return kept_blocks.keep(block);
+  std::free(block->start);
 }
 
 void prefer_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] size_t bytes) {

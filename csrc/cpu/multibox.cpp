@@ -37,7 +37,8 @@ void rough_background_losses(const SsdOutputs<T, S>& outputs, T* losses) {
       for (int64_t column = 0; column < columns; ++column) {
         __builtin_prefetch(ahead + column * kLanes<T>);
         const Lanes<T> shifted = tile[column] - softmax.highest;
-        softmax.sum += rough_exp<T>(shifted), nan_or_negative += shifted;
+        softmax.sum += rough_exp<T>(shifted);
+        nan_or_negative += shifted;
       }
       store_first(losses + first, nan_or_negative <= 0 ? softmax.cross_entropy(tile[0]) : nan_or_negative, end - first);
     }
@@ -143,7 +144,10 @@ class ImageLoss {
       const Lanes<T> losses = exponentiate<T>(tile_, columns_).cross_entropy(load(wanted));
       const auto [x, y, w, h] = image.offset_errors(priors, count);
       const Lanes<T> errors = (smooth_l1(x) + smooth_l1(y)) + (smooth_l1(w) + smooth_l1(h));
-      for (int lane = 0; lane < count; ++lane) sums.localization += errors[lane], sums.confidence += losses[lane];
+      for (int lane = 0; lane < count; ++lane) {
+        sums.localization += errors[lane];
+        sums.confidence += losses[lane];
+      }
     }
   }
 
@@ -185,13 +189,15 @@ void solve(const MultiboxLoss<T, S>& problem) {
   const Buffer<ImageSums> sums(outputs.batch);
   parallel_for(outputs.batch, 2 * matching_cycles(problem.matching), [&](int64_t begin, int64_t end) {
     ImageLoss<T, S> loss(problem, index);
-    for (int64_t image = begin; image < end; ++image)
+    for (int64_t image = begin; image < end; ++image) {
       sums[image] = loss.sum(image, losses + image * outputs.prior_count);
+    }
   });
 
   ImageSums total{};
   for (int64_t image = 0; image < outputs.batch; ++image) {
-    total.localization += sums[image].localization, total.confidence += sums[image].confidence;
+    total.localization += sums[image].localization;
+    total.confidence += sums[image].confidence;
     total.positives += sums[image].positives;
   }
   bool has_bad_label = false;
@@ -216,7 +222,8 @@ void write_logit_gradients(const Image<T, S>& image, const int32_t* priors, int6
     Integers<T> wanted = {};
     for (int lane = 0; lane < kLanes<T>; ++lane) {
       const int32_t prior = priors[first + at_most(lane, count - 1)];
-      rows[lane] = gradient + (image.first_row + prior) * columns, wanted[lane] = image.wanted_column(prior);
+      rows[lane] = gradient + (image.first_row + prior) * columns;
+      wanted[lane] = image.wanted_column(prior);
     }
     for (int64_t column = 0; column < columns; ++column) {
       const Lanes<T> probability = tile[column] * inverse_sum;

@@ -33,7 +33,9 @@ int sweep(Contenders<T>& contenders, T threshold, uint32_t* kept) {
   }
   int count = 0;
   for (int lane = 0; lane < size; ++lane) {
-    winners[count] = winners[lane], areas[count] = areas[lane], kept[count] = contenders.id(first + lane);
+    winners[count] = winners[lane];
+    areas[count] = areas[lane];
+    kept[count] = contenders.id(first + lane);
     count += alive >> lane & 1;
   }
 
@@ -52,7 +54,7 @@ int sweep(Contenders<T>& contenders, T threshold, uint32_t* kept) {
   return count;
 }
 
-// Judged by a sweep that had this many winners, and removed this many boxes in all.
+// For `left` boxes of which `room` may be kept, judged by how many winners recent sweeps had among the boxes removed.
 template <class T>
 bool grid_is_cheaper(double left, double room, double winners, double removed) {
   const double future_winners = at_most(left * winners / removed, room);
@@ -68,12 +70,11 @@ int64_t suppress_group(const Box<T>* boxes, RowOf row_of, uint32_t* ids, int64_t
   contenders.begin = contenders.end = 0;
   for (int64_t first = 0; first < count; first += kLanes<T>) {
     const auto row = [&](int64_t lane) FASTDET_LAMBDA { return int64_t(row_of(ids[first + lane])); };
-    const T* coordinates = reinterpret_cast<const T*>(boxes);
-    BoxTile<T> tile = (count - first >= kLanes<T> ? TileRows<T, T>(coordinates, 4, kLanes<T>, row)
-                                                  : TileRows<T, T>(coordinates, 4, count - first, row))
-                          .template four_columns<Box>();
+    const TileRows<T, T> rows(reinterpret_cast<const T*>(boxes), 4, count - first, row);
+    BoxTile<T> tile = rows.template four_columns<Box>();
     const LaneSet finite = lanes_where(nan_unless_finite(tile) == 0) & first_lanes<T>(count - first);
-    tile.x2 = at_least(tile.x2, tile.x1), tile.y2 = at_least(tile.y2, tile.y1);
+    tile.x2 = at_least(tile.x2, tile.x1);
+    tile.y2 = at_least(tile.y2, tile.y1);
     const auto tile_ids =
         __builtin_convertvector(load_first<uint32_t, kLanes<T>>(ids + first, count - first), Integers<T>);
     contenders.end = contenders.put(contenders.end, tile, tile_ids, finite);
@@ -85,7 +86,8 @@ int64_t suppress_group(const Box<T>* boxes, RowOf row_of, uint32_t* ids, int64_t
   while (contenders.size() > 0 && kept < limit) {
     const int64_t before = contenders.size(), won = sweep(contenders, threshold, ids + kept);
     kept += won;
-    winners = winners / 2 + won, removed = removed / 2 + (before - contenders.size());
+    winners = winners / 2 + won;
+    removed = removed / 2 + (before - contenders.size());
     if (contenders.size() > 8 * kLanes<T> && kept < limit &&
         grid_is_cheaper<T>(contenders.size(), limit - kept, winners, removed)) {
       return kept + suppress_on_grid(contenders, threshold, limit - kept, ids + kept);
@@ -101,10 +103,16 @@ class GroupedRanks {
     const Buffer<int64_t> ids(count);
     int64_t lowest = INT64_MAX, highest = INT64_MIN;
     for (int64_t rank = 0; rank < count; ++rank) ids[rank] = groups[ranked[rank]];
-    for (int64_t rank = 0; rank < count; ++rank)
-      lowest = at_most(lowest, ids[rank]), highest = at_least(highest, ids[rank]);
+    for (int64_t rank = 0; rank < count; ++rank) {
+      lowest = at_most(lowest, ids[rank]);
+      highest = at_least(highest, ids[rank]);
+    }
     const uint64_t range = uint64_t(highest) - uint64_t(lowest);
-    range < uint64_t(count + kSpareIds) ? count_ids(ids, count, lowest, range + 1) : sort_ids(ids, count);
+    if (range < uint64_t(count + kSpareIds)) {
+      count_ids(ids, count, lowest, range + 1);
+    } else {
+      sort_ids(ids, count);
+    }
   }
 
   const Buffer<uint32_t> ranks, starts;
@@ -128,7 +136,8 @@ class GroupedRanks {
     for (int64_t rank = 0; rank < count; ++rank) entries[rank] = {uint64_t(ids[rank]), uint64_t(rank)};
     sort<uint64_t>(entries, entries + count, count);
     for (int64_t index = 0; index < count; ++index) {
-      ranks[index] = entries[index].index, starts[group_count] = index;
+      ranks[index] = entries[index].index;
+      starts[group_count] = index;
       group_count += index == 0 || entries[index].key != entries[index - 1].key;
     }
     starts[group_count] = count;
@@ -191,7 +200,7 @@ int64_t suppress(const Box<T>* boxes, const int64_t* groups, uint32_t* ranked, i
       const int64_t size = starts[group + 1] - starts[group];
       const int64_t kept = size <= 1 ? size && is_finite(boxes[row_of(*members)])
                                      : suppress_group(boxes, row_of, members, size, iou_threshold, limit, contenders);
-      fill<uint32_t>(members + kept, size - kept, count);
+      fill<uint32_t>(members + kept, size - kept, count);  // a rank that no box has
     }
   });
   // Marked by one thread, because every group's ranks are spread over the same cache lines.

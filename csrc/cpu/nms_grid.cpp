@@ -39,12 +39,14 @@ struct Axis {
   T cells_per_unit = 1;
 
   FASTDET_INLINE void add(Lanes<T> sizes, Integers<T> members) {
-    least = members ? at_most(least, sizes) : least, most = members ? at_least(most, sizes) : most;
+    least = members ? at_most(least, sizes) : least;
+    most = members ? at_least(most, sizes) : most;
     sum += members ? sizes : Lanes<T>{};
   }
 
   void settle(int64_t count, T cell_over_mean_size) {
-    least = broadcast(lowest_lane(least)), most = broadcast(highest_lane(most));
+    least = broadcast(lowest_lane(least));
+    most = broadcast(highest_lane(most));
     const T inverse = count / (lane_sum(sum) * cell_over_mean_size);
     if (inverse > 0 && inverse < kInfinity<T>) cells_per_unit = inverse;
   }
@@ -157,17 +159,24 @@ class Grid {
     for (int64_t index = contenders_.begin; index < contenders_.end && sampled < kSampleSize; ++index) {
       const Box<T> box = contenders_.box(index);
       if (!can_overlap(plain_area(box))) continue;
-      typical_width_ += bits(box.x2 - box.x1), typical_height_ += bits(box.y2 - box.y1), ++sampled;
+      typical_width_ += bits(box.x2 - box.x1);
+      typical_height_ += bits(box.y2 - box.y1);
+      ++sampled;
     }
     if (sampled == 0) return;
-    typical_width_ = typical_width_ / sampled * kSampleSize, typical_height_ = typical_height_ / sampled * kSampleSize;
+    typical_width_ = typical_width_ / sampled * kSampleSize;
+    typical_height_ = typical_height_ / sampled * kSampleSize;
 
     for (int64_t first = 0; first < count_; first += kStep) {
       const BoxTile<T> tile = tile_at(first);
       for_each_layer(tile, count_ - first, [&](int number, Integers<T> members) FASTDET_LAMBDA {
         Layer<T>& layer = layers_[number];
-        if (!(layer_set_ >> number & 1)) layer = {}, layer_set_ |= 1 << number;
-        layer.x.add(tile.x2 - tile.x1, members), layer.y.add(tile.y2 - tile.y1, members);
+        if (!(layer_set_ >> number & 1)) {
+          layer = {};
+          layer_set_ |= 1 << number;
+        }
+        layer.x.add(tile.x2 - tile.x1, members);
+        layer.y.add(tile.y2 - tile.y1, members);
         layer.count += size_of(lanes_where(members));
       });
     }
@@ -180,8 +189,10 @@ class Grid {
     for (uint32_t set = layer_set_; set; set &= set - 1) {
       Layer<T>& layer = layers_[lowest_of(set)];
       // A row of cells is contiguous, so narrow cells are free, while each further row costs a vector or more.
-      layer.x.settle(layer.count, reach_over_size), layer.y.settle(layer.count, reach_over_size * (kStep >= 8 ? 4 : 2));
-      layer.first_cell = total, layer.cells = uint32_t(1) << (63 - __builtin_clzll(layer.count));
+      layer.x.settle(layer.count, reach_over_size);
+      layer.y.settle(layer.count, reach_over_size * (kStep >= 8 ? 4 : 2));
+      layer.first_cell = total;
+      layer.cells = uint32_t(1) << (63 - __builtin_clzll(layer.count));
       layer.row_stride = uint32_t(layer.cells * 0.6180339887) | 1;  // the golden ratio spreads rows evenly
       total += layer.cells;
     }
@@ -213,7 +224,8 @@ class Grid {
       Box<T> rows[kStep];
       store_tile(rows, tile_at(first));
       for (int64_t index = first; index < at_most(first + kStep, count); ++index) {
-        boxes[places[index] = ends[places[index]]++] = rows[index - first];
+        places[index] = ends[places[index]]++;
+        boxes[places[index]] = rows[index - first];
       }
     }
     memset(boxes + count, 0, kStep * sizeof(Box<T>));

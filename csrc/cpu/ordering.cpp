@@ -66,7 +66,8 @@ __attribute__((noinline)) void radix_sort(Entry<Key>* entries, Entry<Key>* spare
       to[places[pass][digit(from[index].key, pass)]++] = from[index];
     }
     Entry<Key>* written = to;
-    to = from, from = written;
+    to = from;
+    from = written;
   }
   if (from != entries) memcpy(entries, from, count * sizeof *entries);
 }
@@ -132,9 +133,8 @@ void sort(Entry<Key>* entries, Entry<Key>* spare, int64_t count) {
   const int widest = at_most(bit_width(count) + 2, kMostDigitBits), passes = at_most<int>(divide_up(wanted, widest), 3);
   const int digit_bits = at_least(at_most<int>(divide_up(wanted, passes), widest), 4);
   const int shift = at_least(bits - passes * digit_bits, 0);
-  (passes == 1   ? radix_sort<1, Key>
-   : passes == 2 ? radix_sort<2, Key>
-                 : radix_sort<3, Key>)(entries, spare, count, lowest, shift, digit_bits);
+  constexpr decltype(&radix_sort<1, Key>) kByPasses[] = {radix_sort<1, Key>, radix_sort<2, Key>, radix_sort<3, Key>};
+  kByPasses[passes - 1](entries, spare, count, lowest, shift, digit_bits);
 
   const auto slot = [&](int64_t index) { return (entries[index].key - lowest) >> shift; };
   for (int64_t index = 1; (index = next_in_disorder(entries, index, count)) < count; ++index) {
@@ -167,7 +167,10 @@ Cut<Key> cut_highest(const Key* keys, Key* spare, int64_t count, int64_t wanted)
       equal_lanes -= load(keys + index) == pivot;
     }
     int64_t above = lane_sum(above_lanes), equal = lane_sum(equal_lanes);
-    for (int64_t index = whole; index < count; ++index) above += keys[index] > pivot, equal += keys[index] == pivot;
+    for (int64_t index = whole; index < count; ++index) {
+      above += keys[index] > pivot;
+      equal += keys[index] == pivot;
+    }
 
     if (above >= wanted) {
       count = pack_keys(keys, count, spare, [=](Lanes<Key> vector) FASTDET_LAMBDA { return vector > pivot; });

@@ -31,15 +31,17 @@ FASTDET_INLINE V zip(V a, V b) {
 // With a and b cut into blocks of `Width` lanes: their even or odd blocks, alternating.
 template <int Width, int Odd, class V>
 FASTDET_INLINE V weave(V a, V b) {
-  return shuffle<[](int lane) { return (lane & ~Width) + Odd * Width + (lane & Width ? kLanes<ElementOf<V>> : 0); }>(a,
-                                                                                                                     b);
+  return shuffle<[](int lane) {
+    const int start = lane & Width ? kLanes<ElementOf<V>> : 0;
+    return start + (lane & ~Width) + Odd * Width;
+  }>(a, b);
 }
 
 // Transposes four doubles by four in eight instructions, half as many as zipping takes with AVX2.
 template <class V>
 FASTDET_INLINE Box<V> transposed(V a, V b, V c, V d) {
-  const V even_ab = weave<1, 0>(a, b), odd_ab = weave<1, 1>(a, b), even_cd = weave<1, 0>(c, d),
-          odd_cd = weave<1, 1>(c, d);
+  const V even_ab = weave<1, 0>(a, b), odd_ab = weave<1, 1>(a, b);
+  const V even_cd = weave<1, 0>(c, d), odd_cd = weave<1, 1>(c, d);
   return {weave<2, 0>(even_ab, even_cd), weave<2, 0>(odd_ab, odd_cd), weave<2, 1>(even_ab, even_cd),
           weave<2, 1>(odd_ab, odd_cd)};
 }
@@ -145,8 +147,12 @@ class TileRows {
  public:
   template <class RowNumber>
   FASTDET_INLINE TileRows(const S* matrix, int64_t stride, int64_t count, RowNumber row_number) {
-    for (int lane = 0; lane < kLanes<T>; ++lane)
-      rows_[lane] = matrix + stride * row_number(at_most<int64_t>(lane, count - 1));
+    if (count >= kLanes<T>) {
+      for (int lane = 0; lane < kLanes<T>; ++lane) rows_[lane] = matrix + stride * row_number(lane);
+    } else {
+      for (int lane = 0; lane < kLanes<T>; ++lane)
+        rows_[lane] = matrix + stride * row_number(at_most<int64_t>(lane, count - 1));
+    }
   }
 
   FASTDET_INLINE Lanes<T> column(int64_t index) const {
@@ -167,7 +173,10 @@ class TileRows {
     for (int64_t next = 0; next < count; next += 4) {
       const int64_t first = at_most(next, count - 4);
       const auto [a, b, c, d] = four_columns<Box>(first);
-      columns[first] = a, columns[first + 1] = b, columns[first + 2] = c, columns[first + 3] = d;
+      columns[first] = a;
+      columns[first + 1] = b;
+      columns[first + 2] = c;
+      columns[first + 3] = d;
     }
   }
 
@@ -194,8 +203,9 @@ class TileRows {
     if constexpr (Width == kLanes<T>) {
       const S* row = rows_[Row];
       Lanes<T> best = at_least(broadcast(-kInfinity<T>), load_as<T>(row + first));
-      for (int64_t index = first + Width; HasMiddle && index < last; index += Width)
+      for (int64_t index = first + Width; HasMiddle && index < last; index += Width) {
         best = at_least(best, load_as<T>(row + index));
+      }
       return at_least(best, load_as<T>(row + last));
     } else {
       const Lanes<T> a = highest_of_long_rows<HasMiddle, 2 * Width, Row>(first, last);
@@ -209,16 +219,12 @@ class TileRows {
 
 template <class T, class S>
 FASTDET_INLINE TileRows<T, S> consecutive_rows(const S* matrix, int64_t stride, int64_t first, int64_t end) {
-  const auto row_number = [&](int64_t lane) FASTDET_LAMBDA { return first + lane; };
-  if (end - first >= kLanes<T>) return {matrix, stride, kLanes<T>, row_number};
-  return {matrix, stride, end - first, row_number};
+  return {matrix, stride, end - first, [&](int64_t lane) FASTDET_LAMBDA { return first + lane; }};
 }
 
 template <class T, class S, class Index>
 FASTDET_INLINE TileRows<T, S> listed_rows(const S* matrix, int64_t stride, const Index* list, int64_t count) {
-  const auto row_number = [&](int64_t lane) FASTDET_LAMBDA { return int64_t(list[lane]); };
-  if (count >= kLanes<T>) return {matrix, stride, kLanes<T>, row_number};
-  return {matrix, stride, count, row_number};
+  return {matrix, stride, count, [&](int64_t lane) FASTDET_LAMBDA { return int64_t(list[lane]); }};
 }
 
 template <template <class> class Row, class T, class Index>
@@ -263,7 +269,8 @@ template <class V>
 FASTDET_INLINE V highest_column(const V* columns, int64_t count) {
   V even = columns[0], odd = columns[count - 1];  // two chains halve the wait
   for (int64_t index = 1; index + 1 < count; index += 2) {
-    odd = at_least(odd, columns[index]), even = at_least(even, columns[index + 1]);
+    odd = at_least(odd, columns[index]);
+    even = at_least(even, columns[index + 1]);
   }
   return at_least(even, odd);
 }
@@ -272,8 +279,9 @@ FASTDET_INLINE V highest_column(const V* columns, int64_t count) {
 template <class T>
 FASTDET_INLINE Softmax<T> exponentiate(Lanes<T>* columns, int64_t count) {
   Softmax<T> softmax{highest_column(columns, count), {}};
-  for (int64_t index = 0; index < count; ++index)
+  for (int64_t index = 0; index < count; ++index) {
     softmax.sum += columns[index] = exponential(columns[index] - softmax.highest);
+  }
   return softmax;
 }
 

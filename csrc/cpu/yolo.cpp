@@ -20,7 +20,11 @@ void write_targets(const YoloGrid& grid, const Box<T>* boxes, const int64_t* lab
     if (cell < 0 || targets[cell * depth + grid.classes] != 0) continue;
     targets[cell * depth + labels[index]] = 1;
     for (T* box = targets + cell * depth + grid.classes; box < targets + (cell + 1) * depth; box += kYoloBoxSlots) {
-      box[0] = 1, box[1] = slots.x, box[2] = slots.y, box[3] = slots.w, box[4] = slots.h;
+      box[0] = 1;
+      box[1] = slots.x;
+      box[2] = slots.y;
+      box[3] = slots.w;
+      box[4] = slots.h;
     }
   }
 }
@@ -48,13 +52,17 @@ FASTDET_INLINE void for_each_error(const YoloComparison<T>& comparison, int64_t 
     const int64_t start = cell * depth_of(grid), first_box = start + grid.classes;
     int64_t responsible = -1;
     if (targets[first_box] != 0) {
-      for (int64_t slot = start; slot < first_box; ++slot)
+      for (int64_t slot = start; slot < first_box; ++slot) {
         visit(kClassification, slot, predictions[slot] - targets[slot]);
+      }
       const auto best = responsible_box(predictions + first_box, targets + first_box, grid.boxes, T(grid.size));
-      const int64_t box = first_box + (responsible = best.index) * kYoloBoxSlots;
+      responsible = best.index;
+      const int64_t box = first_box + responsible * kYoloBoxSlots;
       visit(kObject, box, predictions[box] - best.iou);
-      visit(kLocalization, box + 1, best.error.x), visit(kLocalization, box + 2, best.error.y);
-      visit(kLocalization, box + 3, best.error.w), visit(kLocalization, box + 4, best.error.h);
+      visit(kLocalization, box + 1, best.error.x);
+      visit(kLocalization, box + 2, best.error.y);
+      visit(kLocalization, box + 3, best.error.w);
+      visit(kLocalization, box + 4, best.error.h);
     }
     for (int64_t index = 0, box = first_box; index < grid.boxes; ++index, box += kYoloBoxSlots) {
       if (index != responsible) visit(kNoObject, box, predictions[box]);
@@ -128,8 +136,9 @@ class YoloScene final : public Scene<T> {
   const Lanes<T>* scores(int64_t image, const Integer<T>* list, int64_t count, Lanes<T>* columns) const override {
     const Tile tile = tile_of(image, count, [=](int64_t lane) { return list[lane]; });
     tile.cells.read(grid_.classes, columns);
-    for (int64_t label = 0; label < grid_.classes; ++label)
+    for (int64_t label = 0; label < grid_.classes; ++label) {
       columns[label] = yolo_score(tile.confidences, columns[label]);
+    }
     return columns;
   }
 

@@ -153,7 +153,11 @@ class Problems : public Trial {
 template <class T, class S>
 uint64_t digest_of(uint64_t seed) {
   Problems<T, S> problems(Trial::mix(seed, seed));
-  problems.geometry(), problems.suppression(), problems.training(), problems.detection(), problems.yolo();
+  problems.geometry();
+  problems.suppression();
+  problems.training();
+  problems.detection();
+  problems.yolo();
   return problems.digest();
 }
 
@@ -165,7 +169,8 @@ int run_trials(int trials) {
     std::vector<uint64_t> digests;
     for (const InstructionSet set : supported_instruction_sets()) {
       for (const int threads : {1, 3}) {
-        chosen_set = set, thread_count = threads;
+        chosen_set = set;
+        thread_count = threads;
         digests.push_back(by_dtype[seed % 4](seed));
         if (digests.back() == digests.front()) continue;
         std::fprintf(stderr, "Trial %d gives another result on %s with %d threads.\n", seed, name_of(set), threads);

@@ -46,8 +46,9 @@ class Trial {
     const double levels = one_of({0.0, 0.0, 4.0, 256.0}), special = one_of({0.0, 0.0, 0.002, 0.1});
     return array<S>(count, [&](int64_t index) {
       const double value = make(index);
-      if (fraction() < special)
+      if (fraction() < special) {
         return S(one_of({__builtin_nan(""), kInfinity, -kInfinity, 0.0, -0.0, 3e38, -1e30, 1e-30, 1e-42}));
+      }
       return S(levels ? int64_t(value * levels) / levels : value);
     });
   }
@@ -83,9 +84,9 @@ class Trial {
     outputs_.push_back([=](uint64_t digest) {
       for (int64_t index = 0; index < count; ++index) {
         uint64_t bits = 0;
-        if (scalars[index] == scalars[index])
+        if (scalars[index] == scalars[index]) {
           memcpy(&bits, scalars + index, sizeof(Scalar));
-        else
+        } else
           bits = 1;  // processors differ in which NaN they make
         digest = mix(digest, bits);
       }
