@@ -68,8 +68,9 @@ def headline(results):
     def cells(case):
         row = results["headline"][case.name]
         ours, peer = own_time(row), fastest_peer(row)
-        missed = row[case.goal_peer or peer] / ours < case.goal
-        goal = f"{case.goal:g}x {case.goal_peer or ''}".strip() + ", **missed**" * missed
+        reached = row[case.goal_peer or peer] / ours
+        goal = f"{case.goal:g}x" + (f" {case.goal_peer}, reached {times(reached)}" if case.goal_peer else "")
+        goal += ", **missed**" * (reached < case.goal)
         others = (milliseconds(row.get(name)) for name in ("torchvision", "reference", "compiled reference"))
         return (
             job(case.name),
@@ -110,7 +111,10 @@ def sweep(results):
 
 
 def memory(results):
-    rows = [(job(name), f"{row['bytes'] / 1e6:.1f}") for name, row in results["memory"].items()]
+    rows = [
+        (job(name), f"{row['bytes'] / 1e6:.1f}" if row["bytes"] > 1e6 else "under 1")
+        for name, row in results["memory"].items()
+    ]
     return table(["Job", "MB beyond inputs and outputs"], rows)
 
 

@@ -1,6 +1,6 @@
 // match_priors. Neighbouring priors are alike, so one bound on a truth's IoU with a whole tile of them, itself computed
-// for a vector of tiles at once, rules out most tiles. The bound takes the same monotonic steps as the IoU, so it needs
-// no margin for rounding.
+// for a vector of tiles at once, rules out most tiles, and one more level of it most groups of tiles. The bound takes
+// the same monotonic steps as the IoU, so it needs no margin for rounding.
 //
 // Truths then own priors by the suitor algorithm: each proposes to the best prior that prefers it to its present owner,
 // who proposes anew. That ends in the greedy matching, and takes about one search a truth even if all are identical.
@@ -8,32 +8,58 @@
 
 namespace fastdet::FASTDET_ISA {
 
-template <class T>
-PriorIndex<T>::PriorIndex(const Centred<T>* priors, int64_t count)
-    : tile_count(divide_up(count, kLanes<T>)), tiles(tile_count), summaries(divide_up(tile_count, kLanes<T>)) {
-  constexpr int kStep = kLanes<T>;
-  const Lanes<T> zero = {};
-  for (int64_t group = 0; group * kStep < tile_count; ++group) {
-    T facts[7][kStep] = {};  // a Summary, lane by lane
-    for (int64_t lane = 0, index = group * kStep; lane < kStep && index < tile_count; ++lane, ++index) {
-      const BoxTile<T> raw = corners(load_tile(priors + index * kStep, count - index * kStep));
-      // An empty box has IoU 0 with everything, just as one that is not finite has, and it keeps the bounds simple.
-      const auto usable = area(raw) < kInfinity<T>;
-      const BoxTile<T> box{usable ? raw.x1 : zero, usable ? raw.y1 : zero, usable ? raw.x2 : zero,
-                           usable ? raw.y2 : zero};
-      const Lanes<T> areas = usable ? area(raw) : zero;
-      tiles[index] = {box, areas};
-      facts[0][lane] = lowest_lane(box.x1);
-      facts[1][lane] = lowest_lane(box.y1);
-      facts[2][lane] = highest_lane(box.x2);
-      facts[3][lane] = highest_lane(box.y2);
-      facts[4][lane] = highest_lane(box.x2 - box.x1);
-      facts[5][lane] = highest_lane(box.y2 - box.y1);
-      facts[6][lane] = lowest_lane(areas);
+namespace {
+
+// Merges the lanes of each `part(index)` into one lane of the summaries.
+template <class T, class Summary, class Part>
+void summarise(int64_t count, Summary* summaries, Part part) {
+  for (int64_t first = 0; first < count; first += kLanes<T>) {
+    T facts[7][kLanes<T>] = {};  // a Summary, lane by lane
+    for (int lane = 0; lane < kLanes<T>; ++lane) {
+      const Summary one = part(at_most(first + lane, count - 1));
+      facts[0][lane] = lowest_lane(one.extent.x1);
+      facts[1][lane] = lowest_lane(one.extent.y1);
+      facts[2][lane] = highest_lane(one.extent.x2);
+      facts[3][lane] = highest_lane(one.extent.y2);
+      facts[4][lane] = highest_lane(one.widest);
+      facts[5][lane] = highest_lane(one.tallest);
+      facts[6][lane] = lowest_lane(one.least_area);
     }
     static_assert(sizeof facts == sizeof(Summary));
-    memcpy(summaries + group, facts, sizeof facts);
+    memcpy(summaries + first / kLanes<T>, facts, sizeof facts);
   }
+}
+
+// Calls `visit(first + lane)` for each of the lanes, from the highest down.
+template <class Visit>
+FASTDET_INLINE void for_each_backwards(LaneSet lanes, int64_t first, Visit visit) {
+  while (lanes) {
+    const int lane = 31 - __builtin_clz(lanes);
+    lanes ^= 1 << lane;
+    visit(first + lane);
+  }
+}
+
+}  // namespace
+
+template <class T>
+PriorIndex<T>::PriorIndex(const Centred<T>* priors, int64_t count)
+    : tile_count(divide_up(count, kLanes<T>)),
+      group_count(divide_up(tile_count, kLanes<T>)),
+      tiles(tile_count),
+      tile_summaries(group_count),
+      group_summaries(divide_up(group_count, kLanes<T>)) {
+  summarise<T>(tile_count, tile_summaries.data(), [&](int64_t index) FASTDET_LAMBDA {
+    const BoxTile<T> raw = corners(load_tile(priors + index * kLanes<T>, count - index * kLanes<T>));
+    // An empty box has IoU 0 with everything, just as one that is not finite has, and it keeps the bounds simple.
+    const auto usable = area(raw) < kInfinity<T>;
+    const auto or_zero = [&](Lanes<T> values) FASTDET_LAMBDA { return usable ? values : Lanes<T>{}; };
+    const BoxTile<T> box{or_zero(raw.x1), or_zero(raw.y1), or_zero(raw.x2), or_zero(raw.y2)};
+    tiles[index] = {box, or_zero(area(raw))};
+    return Summary{box, box.x2 - box.x1, box.y2 - box.y1, tiles[index].areas};
+  });
+  summarise<T>(group_count, group_summaries.data(),
+               [&](int64_t index) FASTDET_LAMBDA { return tile_summaries[index]; });
 }
 
 template <class T>
@@ -65,9 +91,7 @@ typename Matcher<T>::Choice Matcher<T>::choose(const Box<T>& truth_box, Integer<
   Lanes<T> best = {};
   Integers<T> best_tile = {};
   T to_beat = 0;
-  // Backwards, because detectors list their few large priors last, and those soon give a large truth an IoU to beat.
-  for (int64_t group = divide_up(index_.tile_count, kStep); group-- > 0;) {
-    const auto& summary = index_.summaries[group];
+  const auto promising = [&](const typename PriorIndex<T>::Summary& summary, int64_t count) FASTDET_LAMBDA {
     const Lanes<T> width = at_most(box.x2, summary.extent.x2) - at_least(box.x1, summary.extent.x1);
     const Lanes<T> height = at_most(box.y2, summary.extent.y2) - at_least(box.y1, summary.extent.y1);
     const Lanes<T> shared =
@@ -75,25 +99,31 @@ typename Matcher<T>::Choice Matcher<T>::choose(const Box<T>& truth_box, Integer<
     const Lanes<T> bound = shared / ((box_area + summary.least_area) - shared);
     LaneSet hopeless = lanes_where((bound < to_beat) | (shared == 0));
     if (IsFirst) hopeless &= lanes_where(bound < threshold);
-    LaneSet visits = ~hopeless & first_lanes<T>(index_.tile_count - group * kStep);
-    if (!visits) continue;
-    do {
-      const int lane = 31 - __builtin_clz(visits);
-      visits ^= 1 << lane;
-      const int64_t tile = group * kStep + lane, first = tile * kStep;
-      Lanes<T> ious = tiles[tile].iou_with({box, box_area});
-      if constexpr (IsFirst) {
-        const Lanes<T> earlier = load(best_ious + first);
-        store(matches + first, ious > earlier ? broadcast(truth) : load(matches + first));
-        store(best_ious + first, at_least(earlier, ious));
-      } else {
-        const Lanes<T> held = load(owner_ious_ + first);
-        ious = (ious > held) | ((ious == held) & (load(owners_ + first) > truth)) ? ious : zero;
-      }
-      best_tile = ious >= best ? broadcast(Integer<T>(tile)) : best_tile;
-      best = at_least(best, ious);
-    } while (visits);
-    to_beat = highest_lane(best);
+    return ~hopeless & first_lanes<T>(count);
+  };
+  const auto search_tile = [&](int64_t tile) FASTDET_LAMBDA {
+    const int64_t first = tile * kStep;
+    Lanes<T> ious = tiles[tile].iou_with({box, box_area});
+    if constexpr (IsFirst) {
+      const Lanes<T> earlier = load(best_ious + first);
+      store(matches + first, ious > earlier ? broadcast(truth) : load(matches + first));
+      store(best_ious + first, at_least(earlier, ious));
+    } else {
+      const Lanes<T> held = load(owner_ious_ + first);
+      ious = (ious > held) | ((ious == held) & (load(owners_ + first) > truth)) ? ious : zero;
+    }
+    best_tile = ious >= best ? broadcast(Integer<T>(tile)) : best_tile;
+    best = at_least(best, ious);
+  };
+  const auto search_group = [&](int64_t group) FASTDET_LAMBDA {
+    const LaneSet lanes = promising(index_.tile_summaries[group], index_.tile_count - group * kStep);
+    for_each_backwards(lanes, group * kStep, search_tile);
+    if (lanes) to_beat = highest_lane(best);
+  };
+  // Backwards, because detectors list their few large priors last, and those soon give a large truth an IoU to beat.
+  for (int64_t first = round_up(index_.group_count, kStep); (first -= kStep) >= 0;) {
+    for_each_backwards(promising(index_.group_summaries[first / kStep], index_.group_count - first), first,
+                       search_group);
   }
   const Integers<T> priors = best_tile * kStep + counting_from<Integer<T>>(0);
   return {to_beat, lowest_lane(best == to_beat ? priors : broadcast(Integer<T>(INT32_MAX)))};

@@ -8,7 +8,7 @@ namespace fastdet::FASTDET_ISA {
 // The priors as tiles, with what bounds the IoU of a box with any prior of a tile. All threads share one.
 template <class T>
 struct PriorIndex {
-  // One lane for each tile of priors.
+  // Each lane describes a set of priors.
   struct Summary {
     BoxTile<T> extent;
     Lanes<T> widest, tallest, least_area;
@@ -16,9 +16,9 @@ struct PriorIndex {
 
   PriorIndex(const Centred<T>* priors, int64_t count);
 
-  int64_t tile_count;
+  int64_t tile_count, group_count;  // a group is as many tiles as a vector has lanes
   Buffer<MeasuredTile<T>> tiles;
-  Buffer<Summary> summaries;
+  Buffer<Summary> tile_summaries, group_summaries;  // a lane for each tile, and for each group
 };
 
 // One thread's working memory.

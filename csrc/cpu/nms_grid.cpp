@@ -35,13 +35,22 @@ using Cells = Vector<uint32_t, kLanes<T>>;
 // One layer's sizes and cells in one direction.
 template <class T>
 struct Axis {
-  Lanes<T> least = broadcast(kInfinity<T>), most = {}, sum = {};  // by lane until `settle`
+  // Of the sizes, then of the edges. They are by lane until `settle`.
+  Lanes<T> least = broadcast(kInfinity<T>), most = {}, sum = {};
+  Lanes<T> lowest = broadcast(kInfinity<T>), highest = broadcast(-kInfinity<T>);
   T cells_per_unit = 1;
 
-  FASTDET_INLINE void add(Lanes<T> sizes, Integers<T> members) {
-    least = members ? at_most(least, sizes) : least;
-    most = members ? at_least(most, sizes) : most;
-    sum += members ? sizes : Lanes<T>{};
+  FASTDET_INLINE void add(Lanes<T> low, Lanes<T> high, Integers<T> members) {
+    least = members ? at_most(least, high - low) : least;
+    most = members ? at_least(most, high - low) : most;
+    sum += members ? high - low : Lanes<T>{};
+    lowest = members ? at_most(lowest, low) : lowest;
+    highest = members ? at_least(highest, high) : highest;
+  }
+
+  // The mean size over the layer's extent.
+  T share_of_extent(int64_t count) const {
+    return lane_sum(sum) / count / (highest_lane(highest) - lowest_lane(lowest));
   }
 
   void settle(int64_t count, T cell_over_mean_size) {
@@ -175,8 +184,8 @@ class Grid {
           layer = {};
           layer_set_ |= 1 << number;
         }
-        layer.x.add(tile.x2 - tile.x1, members);
-        layer.y.add(tile.y2 - tile.y1, members);
+        layer.x.add(tile.x1, tile.x2, members);
+        layer.y.add(tile.y1, tile.y2, members);
         layer.count += size_of(lanes_where(members));
       });
     }
@@ -188,9 +197,12 @@ class Grid {
     uint32_t total = 0;
     for (uint32_t set = layer_set_; set; set &= set - 1) {
       Layer<T>& layer = layers_[lowest_of(set)];
-      // A row of cells is contiguous, so narrow cells are free, while each further row costs a vector or more.
+      // A row of cells is contiguous, so narrow cells are free. Each further row costs a vector or more, and each
+      // further box in a row a lane, so the more crowded the layer, the flatter the rows.
+      const T crowding = layer.count * layer.x.share_of_extent(layer.count) * layer.y.share_of_extent(layer.count);
+      const T best_height = square_root(kStep / crowding);
       layer.x.settle(layer.count, reach_over_size);
-      layer.y.settle(layer.count, reach_over_size * (kStep >= 8 ? 4 : 2));
+      layer.y.settle(layer.count, at_most(at_least(best_height, reach_over_size / 2), 4 * reach_over_size));
       layer.first_cell = total;
       layer.cells = uint32_t(1) << (63 - __builtin_clzll(layer.count));
       layer.row_stride = uint32_t(layer.cells * 0.6180339887) | 1;  // the golden ratio spreads rows evenly
