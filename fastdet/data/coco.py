@@ -20,6 +20,7 @@ from fastdet.data.references import ImageIndex
 from fastdet.data.split_names import STANDARD_SPLITS, split_rank
 
 _SKIPPED, _UNKNOWN = -1, -2
+_IMAGE_FOLDERS = ("data", "image", "images", "img", "imgs", "jpegimages")
 
 Located = list[tuple[CocoImage, str, str | None]]  # with its path and split
 
@@ -109,10 +110,12 @@ def _locate_images(file: CocoFile, matches: list[list[str]], tree: FileTree, dra
     home = os.path.join(folder_of(file.path), "")
 
     @cache
-    def closeness(folder: str) -> tuple[bool, bool, bool]:
-        path = os.path.join(folder, "")
-        named = name_key(stem(file.path)).endswith(name_key(os.path.basename(folder)))
-        return tree.split_of(path) == file.split, named, path.startswith(home)
+    def closeness(folder: str) -> tuple[bool, ...]:
+        path, name = os.path.join(folder, ""), name_key(os.path.basename(folder))
+        named = name_key(stem(file.path)).endswith(name)
+        # Masks, previews and predictions repeat the images' names in folders of their own.
+        usual = path == home or name in _IMAGE_FOLDERS
+        return tree.split_of(path) == file.split, named, path.startswith(home), usual
 
     located, missing = [], []
     for image, found in zip(file.images, matches, strict=True):

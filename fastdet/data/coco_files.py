@@ -74,8 +74,7 @@ def parse_coco_file(path: str, tree: FileTree, draft: Draft) -> CocoFile | None:
     try:
         document = msgspec.json.decode(content, type=_Document, strict=False)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        is_other_json = isinstance(error, msgspec.ValidationError) and "`$" not in str(error)
-        if not is_other_json:
+        if not _is_other_json(error, split):
             meant = split is not None or b'"annotations"' in content or b'"images"' in content
             draft.report(path, *_describe(error, content), fatal=meant)
             return None
@@ -84,6 +83,14 @@ def parse_coco_file(path: str, tree: FileTree, draft: Draft) -> CocoFile | None:
         draft.report(path, "is not COCO JSON with `images` and `annotations`; skipped")
         return None
     return CocoFile(path, split, document.images, document.annotations, document.categories or [])
+
+
+def _is_other_json(error: Exception, split: str | None) -> bool:
+    """Whether sound JSON is no object, or one such as `{"images": 120}` that is not a split's file."""
+    if not isinstance(error, msgspec.ValidationError):
+        return False
+    place = re.search(r"at `\$(.*)`$", str(error))
+    return place is None or (split is None and place[1] in (".images", ".annotations"))
 
 
 def _describe(error: Exception, content: bytes) -> tuple[str, int | None]:

@@ -96,6 +96,7 @@ class FileTree:
         self.root = root
         self._by_suffix: dict[str, list[str]] = defaultdict(list)
         self._split_of_folder: dict[str, str | None] = {}
+        self._divided: set[str] = set()  # folders at or below one that has another split's folder beside it
         self._visited: set[tuple[str, str | None]] = set()
         self._real_root = os.path.join(os.path.realpath(root), "")
         if recursive:
@@ -110,13 +111,13 @@ class FileTree:
     def images(self) -> list[str]:
         return self.files(*IMAGE_SUFFIXES)
 
-    def parts(self, path: str) -> list[str]:
-        """A file's path below the root."""
-        return path[len(self.root) :].strip(os.sep).split(os.sep)
-
     def split_of(self, path: str) -> str | None:
-        """The split that the innermost folder around a file names, if one below the root does."""
+        """The split that the folders around a file name, if any below the root does."""
         return self._split_of_folder.get(folder_of(path))
+
+    def sure_split_of(self, path: str) -> str | None:
+        """As `split_of`, but only where the folder that names the split lies beside another split's."""
+        return self.split_of(path) if folder_of(path) in self._divided else None
 
     def _walk(self, folder: str, split: str | None, depth: int, holds_everything: bool) -> None:
         # A folder that links make reachable twice is read once per split, and a link back up is not followed.
@@ -130,9 +131,14 @@ class FileTree:
         subfolders = self._list(folder)
         # The one folder that an archive unpacks into names the project, as in `test_run`, and not a split.
         wraps = holds_everything and len(subfolders) == 1 and IMAGE_SUFFIXES.isdisjoint(self._by_suffix)
+        named = {entry.path: (exact_split if wraps else mentioned_split)(entry.name) for entry in subfolders}
+        divides, is_divided = len(set(named.values()) - {None}) > 1, folder in self._divided
         for entry in sorted(subfolders, key=lambda entry: (entry.is_symlink(), entry.name)):
-            named = exact_split(entry.name) if wraps else mentioned_split(entry.name)
-            self._walk(entry.path, named or split, depth + 1, wraps)
+            # Inside one of several splits, a lone `train` or `test_tube` is a class or a tool's default name.
+            own = None if is_divided and not divides and split != "trainval" else named[entry.path]
+            if is_divided or (divides and own):
+                self._divided.add(entry.path)
+            self._walk(entry.path, own or split, depth + 1, wraps)
 
     def _list(self, folder: str) -> list[os.DirEntry[str]]:
         """Note a folder's files and return its subfolders."""

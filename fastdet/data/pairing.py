@@ -34,6 +34,12 @@ def _without_role_words(folder: str) -> Hashable:
 # What two folders may share, closest kinship first: sets often repeat a stem in every split, year or video.
 _SURE_KINSHIPS: tuple[Callable[[str], Hashable], ...] = (str, _without_role_words)
 _GUESSED_KINSHIPS: tuple[Callable[[str], Hashable], ...] = (folder_of, os.path.basename, lambda _: None)
+# How to compare an annotation's name with an image's, strictest first.
+_NAMINGS: tuple[tuple[Callable[[str], str], ...], ...] = (
+    (stem, stem),
+    (stem, os.path.basename),
+    (loose_stem, loose_stem),
+)
 
 
 def pair_by_stem(files: Sequence[str], images: Sequence[str], draft: Draft) -> tuple[dict[str, str], list[str]]:
@@ -49,8 +55,8 @@ def pair_by_stem(files: Sequence[str], images: Sequence[str], draft: Draft) -> t
                 if kinship in _SURE_KINSHIPS or settled.isdisjoint(paths):
                     families[kinship(folder)][side].extend(paths)
         for family in filter(all, families.values()):
-            for stem_of in (stem, loose_stem):
-                own_files, own_images = (_group(paths, stem_of, settled) for paths in family)
+            for keys in _NAMINGS:
+                own_files, own_images = (_group(paths, key, settled) for paths, key in zip(family, keys, strict=True))
                 for key, annotations in own_files.items():
                     if candidates := own_images.get(key):
                         pairs[_choose_image(annotations, candidates, draft)] = annotations[0]

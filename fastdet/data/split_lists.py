@@ -4,10 +4,10 @@ import os
 import re
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from fastdet.data.draft import Draft
-from fastdet.data.files import MAX_LIST_BYTES, FileTree, folder_of, read_lines, stem
+from fastdet.data.files import MAX_LIST_BYTES, FileTree, folder_of, group_by_folder, read_lines, stem
 from fastdet.data.problems import excerpt
 from fastdet.data.references import ImageIndex
 from fastdet.data.split_names import exact_split, mentioned_split
@@ -33,14 +33,15 @@ def assign_splits(
     listed: dict[str, list[str]] = defaultdict(list)
     ordered = sorted(images)
     indexes: dict[str, ImageIndex] = {}
-    for file, entries in _whole_set_lists(lists, draft):
+    without_train_list = []
+    whole_set_lists = dict(_whole_set_lists(lists, draft))
+    for file, split, names in _name_lists(whole_set_lists, tree):
         # A list speaks of the images beside it: each year of a VOCdevkit numbers its own.
         scope = match[1] if (match := _IMAGE_SETS.fullmatch(folder_of(file))) else folder_of(file)
         if scope not in indexes:
             indexes[scope] = ImageIndex(_under(scope, ordered) or ordered)
-        split = mentioned_split(stem(file)) or stem(file)
         missing = []
-        for number, entry in entries:
+        for number, entry in whole_set_lists[file]:
             found = indexes[scope].find(entry.strip('"')) or indexes[scope].find(entry.split()[0])
             if len(found) > 1:
                 found = [image for image in found if tree.split_of(image) == split] or found
@@ -48,14 +49,30 @@ def assign_splits(
                 draft.report(file, f"{excerpt(entry)} could be {found[0]} or {found[1]}", number, fatal=True)
             elif found:
                 listed[found[0]].append(split)
+                if split == "trainval" and "train" not in names:
+                    without_train_list.append(found[0])
             else:
                 missing.append((number, entry))
         if missing:
             more = f" and {len(missing) - 1:,} more" if len(missing) > 1 else ""
             cause = f"no annotated image matches {excerpt(missing[0][1])}{more}; skipped"
             draft.report(file, cause, missing[0][0])
+    # A year with only `trainval` must train beside a year that has `train`.
+    for image in without_train_list:
+        if "val" not in listed[image]:
+            listed[image].append("train")
     by_folder = {image: [name] if (name := tree.split_of(image)) else [] for image in ordered}
     return draft.settle_splits(by_folder | listed)
+
+
+def _name_lists(lists: Iterable[str], tree: FileTree) -> Iterator[tuple[str, str, list[str]]]:
+    """Each list with its split, and with the splits of all the lists in its folder."""
+    for files in group_by_folder(lists).values():
+        names = [mentioned_split(stem(file)) or stem(file) for file in files]
+        # CVAT calls each export's one list `default` or `train`, whichever split's folder it is then put in.
+        if len(files) == 1 and names[0] not in ("val", "test"):
+            names = [tree.sure_split_of(files[0]) or names[0]]
+        yield from ((file, name, names) for file, name in zip(files, names, strict=True))
 
 
 def _whole_set_lists(lists: Sequence[str], draft: Draft) -> Iterator[tuple[str, list[tuple[int, str]]]]:

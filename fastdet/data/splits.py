@@ -63,7 +63,7 @@ class LabelledImages:
         return self.splits[name] if name in self.splits else self._subset(name, self._members[name])
 
     def for_training(self) -> tuple[Split, Split, str | None]:
-        """Training and validation images that share none, and a note if the latter had to be held out."""
+        """Training and validation images, and a note if the latter had to be taken from the former."""
         train, val, note = self._divide()
         if train.ignore.all():
             raise DatasetError.in_file(self.path, "has no boxes to train on")
@@ -76,19 +76,31 @@ class LabelledImages:
             train = np.setdiff1d(pool, val)
             if not len(train):
                 raise DatasetError.in_file(self.path, "has no images to train on outside `val` and `test`")
-            return self._subset(name, train), self._subset("val", val), None
-        if len(pool) < 2:
-            raise DatasetError.in_file(
-                self.path, "needs two images outside `test`, one to train and one to validate on"
-            )
+            return self._subset(name, train), self._subset("val", np.setdiff1d(val, self._of("test"))), None
+        if not len(pool):
+            raise DatasetError.in_file(self.path, "has no images outside `test`")
+        if len(pool) == 1:
+            only = self._subset(name, pool)
+            return only, only, "the only training image validates too, so its score says nothing of new images"
+        held_out = self._hold_out(pool)
+        kind = "training" if np.isin(val, pool).any() else "`test`"
+        reason = f"the `val` images are {kind} images" if len(val) else "the data set has no `val` split"
+        outcome = f"{len(held_out):,} of {len(pool):,} training images are held out to validate (seed {self._seed})"
+        return self._subset(name, np.setdiff1d(pool, held_out)), self._subset(name, held_out), f"{reason}, so {outcome}"
+
+    def _hold_out(self, pool: NDArray[np.int64]) -> NDArray[np.int64]:
+        """A seeded part of the pool that, if it can, leaves each class an image to be learned from."""
         count = min(max(round(len(pool) * HELD_OUT_SHARE), 1), MAX_HELD_OUT_IMAGES)
-        held_out = np.sort(np.random.default_rng(self._seed % (1 << 64)).permutation(pool)[:count])
-        reason = "the `val` images are training images" if len(val) else "the data set has no `val` split"
-        note = f"{reason}, so {count:,} of {len(pool):,} training images are held out to validate (seed {self._seed})"
-        return self._subset(name, np.setdiff1d(pool, held_out)), self._subset(name, held_out), note
+        order = np.random.default_rng(self._seed % (1 << 64)).permutation(pool)
+        shuffled = self._images.subset(order)
+        last_of_class = np.full(len(self.classes), -1)
+        np.maximum.at(last_of_class, shuffled.labels[~shuffled.ignore], shuffled.image_indices[~shuffled.ignore])
+        spare = np.delete(order, last_of_class[last_of_class >= 0])
+        return np.sort((spare if len(spare) else order)[:count])
 
     def _has_own_val(self) -> bool:
-        if "val" not in self._members or self._same("train", "val"):
+        # The checkpoint is never chosen on `test`, also where it goes by the name of `val`.
+        if "val" not in self._members or self._same("train", "val") or self._covered("val", "test"):
             return False
         # Whoever names `trainval` wants the `val` images trained on too.
         return self._train_split is None or not self._covered("val", self._resolve(self._train_split))
@@ -107,7 +119,7 @@ class LabelledImages:
                 outcome = "its score says nothing of new images" if self._same("train", name) else "they do not train"
                 problems.append(Problem(self.path, f"{shared:,} images of `train` are also in `{name}`; {outcome}"))
         if shared := len(np.intersect1d(self._of("val"), self._of("test"))):
-            cause = f"{shared:,} images of `test` are also in `val`, which chooses the checkpoint"
+            cause = f"{shared:,} images of `test` are also in `val`; they do not choose the checkpoint"
             problems.append(Problem(self.path, cause))
         return problems
 

@@ -31,6 +31,8 @@ def read_voc(tree: FileTree) -> Draft:
             root, skipped_lines = _parse(file, parser)
         index = draft.add_image(DraftImage(image, file, _declared_size(root)), splits)
         for element in () if root is None else root.iter("{*}object", "{*}Object"):
+            if not len(element) and not (element.text or "").strip():
+                continue  # Some tools mark an image without objects by `<object/>`.
             line = (element.sourceline or 0) + skipped_lines
             try:
                 name, box, difficult = _read_object(element)

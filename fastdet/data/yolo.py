@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fastdet.data.draft import Draft, DraftImage
 from fastdet.data.files import MAX_ANNOTATION_BYTES, FileTree, folder_of, progress, read_lines, stem, suffix
-from fastdet.data.pairing import pair_by_stem
+from fastdet.data.pairing import loose_stem, pair_by_stem
 from fastdet.data.problems import DatasetError, excerpt
 from fastdet.data.split_lists import assign_splits, find_split_lists
 from fastdet.data.yolo_description import Description, label_folder
@@ -24,7 +24,7 @@ def read_yolo(root: str, description_file: str | None) -> Draft:
     draft = Draft("yolo")
     description = Description.read(description_file) if description_file else None
     if description and description.sources:
-        splits_by_image = draft.settle_splits(description.splits_by_image(draft))
+        splits_by_image = draft.settle_splits(description.splits_by_image(root, draft))
         pairs = _pair_by_convention(list(splits_by_image), draft)
         class_lists = []
     else:
@@ -57,14 +57,18 @@ def _is_class_list(file: str) -> bool:
 
 
 def _label_files(trees: Sequence[FileTree], lists: Sequence[str] = ()) -> list[str]:
-    texts = (file for tree in trees for file in tree.files(".txt") if file not in lists)
-    return [file for file in texts if not (_is_class_list(file) or stem(file).lower().startswith(("readme", "licen")))]
+    texts = [file for tree in trees for file in tree.files(".txt") if not (file in lists or _is_class_list(file))]
+    notices = {file for file in texts if stem(file).lower().startswith(("readme", "licen"))}
+    # `license_plate_1.txt` is no licence if there is a `license_plate_1.jpg`.
+    image_stems = {loose_stem(image) for tree in trees for image in tree.images} if notices else set()
+    return [file for file in texts if file not in notices or loose_stem(file) in image_stems]
 
 
 def _pair_by_convention(images: list[str], draft: Draft) -> dict[str, str]:
-    """Pair within the images' own folders and their `labels` twins, wherever the YAML file has put them."""
+    """Pair within the images' own folders and their `labels` twins or siblings, wherever the YAML file has put them."""
     image_folders = dict.fromkeys(map(folder_of, images))
-    folders = dict.fromkeys([*image_folders, *filter(None, map(label_folder, image_folders))])
+    twins = (label_folder(folder) or os.path.join(folder_of(folder), "labels") for folder in image_folders)
+    folders = dict.fromkeys([*image_folders, *filter(os.path.isdir, twins)])
     trees = [FileTree(folder, recursive=False) for folder in folders]
     present = sorted({*images, *(image for tree in trees for image in tree.images)})
     return pair_by_stem(_label_files(trees), present, draft)[0]

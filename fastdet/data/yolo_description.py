@@ -37,17 +37,20 @@ class Description:
                     if source.strip().lower() not in _NULLS:
                         sources[split].append(source.strip())
         root = content.get("path")
-        names = names_by_id(content.get(key), file, key)
-        return cls(file, names, "kpt_shape" in content, root if isinstance(root, str) else "", dict(sources))
+        root = root if isinstance(root, str) and "\0" not in root else ""
+        return cls(file, names_by_id(content.get(key), file, key), "kpt_shape" in content, root, dict(sources))
 
-    def splits_by_image(self, draft: Draft) -> dict[str, list[str]]:
+    def splits_by_image(self, given_folder: str, draft: Draft) -> dict[str, list[str]]:
         home = folder_of(self.file)
-        bases = [os.path.join(home, self.root.replace("\\", "/")), home]
+        # `path` is often another machine's, and the sources are often relative to a project's folder.
+        bases = [os.path.join(home, self.root.replace("\\", "/")), home, given_folder]
+        bases.append(_resolve(self.root, [home, given_folder]) or home)
         splits = defaultdict(list)
+        train = next((_resolve(source, bases) for source in self.sources.get("train", ())), None)
         for split, sources in self.sources.items():
             for source in sources:
                 with draft.collecting_errors():
-                    location = _resolve(source, bases)
+                    location = _resolve(source, bases) or (_beside_train(train, split) if split == "val" else None)
                     images = [] if location is None else _images_at(location, bases, draft)
                     if not images:
                         # Roboflow lists `valid` and `test` whether or not the export has them.
@@ -55,6 +58,10 @@ class Description:
                         draft.report(self.file, cause, fatal=split == "train")
                     for image in images:
                         splits[image].append(split)
+        # Older Roboflow exports have a `test` folder that their YAML file leaves out.
+        if "test" not in self.sources and (test := _beside_train(train, "test")) and label_folder(test):
+            for image in FileTree(test).images:
+                splits.setdefault(image, ["test"])
         return splits
 
 
@@ -71,7 +78,9 @@ def find_descriptions(tree: FileTree) -> list[str]:
         except DatasetError:
             broken.append(file)
             continue
-        if has_usual_name(file) or content.keys() & {"names", "nc"} or isinstance(content.get("classes"), list):
+        # Network configurations, which often lie beside the data, have `nc` too.
+        has_count = "nc" in content and any(map(exact_split, content))
+        if has_usual_name(file) or has_count or "names" in content or isinstance(content.get("classes"), list):
             usable.append(file)
 
     def rank(file: str) -> tuple[int, bool]:
@@ -99,6 +108,14 @@ def _resolve(reference: str, bases: list[str]) -> str | None:
     inside = [os.path.join("", *parts[1:])] if parts[:1] == [".."] and mentioned_split(reference) else []
     candidates = (os.path.join(base, path) for path in (*inside, *as_written, *tails) for base in bases)
     return next((os.path.abspath(path) for path in candidates if os.path.exists(path)), None)
+
+
+def _beside_train(train: str | None, split: str) -> str | None:
+    """The folder that is to a split, in any spelling, what `train/images` or `images/train` is to training."""
+    if not (match := re.fullmatch(r"(.*[/\\])train(?:ing)?([/\\]images|)", train or "", re.IGNORECASE)):
+        return None
+    names = [name for name in sorted(os.listdir(match[1])) if name.isalpha() and exact_split(name) == split]
+    return next(filter(os.path.isdir, (f"{match[1]}{name}{match[2]}" for name in names)), None)
 
 
 def _images_at(location: str, bases: list[str], draft: Draft) -> list[str]:

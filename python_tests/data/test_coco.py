@@ -171,3 +171,17 @@ def test_real_annotations_agree_with_pycocotools(tmp_path, real_data):
         np.testing.assert_allclose(record.area, [item["area"] for item in expected], rtol=1e-6)
         corners = [(x, y, x + w, y + h) for x, y, w, h in (item["bbox"] for item in expected)]
         np.testing.assert_allclose(record.boxes, np.reshape(corners, (-1, 4)), atol=0.011)
+
+
+@pytest.mark.parametrize("folder", ["masks", "found", "images/previews"])
+def test_pictures_with_the_images_names_are_passed_over(read, document, tmp_path, folder):
+    write_scenes(tmp_path, folder + "/{stem}.jpg", scenes={"": SCENES["train"]})
+    assert {record.path.parent for record in read(document).splits["all"]} == {tmp_path / "images"}
+
+
+def test_a_summary_beside_the_annotations_is_not_broken_coco(tmp_path):
+    write_json(write_coco(tmp_path) / "summary.json", {"images": 5, "annotations": 6})
+    assert scenes_of(read_dataset(tmp_path)) == SCENES
+    write_json(tmp_path / "annotations/instances_val2017.json", {"images": 5, "annotations": 6})
+    with pytest.raises(DatasetError, match="broken COCO JSON"):
+        read_dataset(tmp_path)

@@ -54,6 +54,27 @@ def roboflow_yolo(root):
     return write_scenes(root, "{split}/images/{stem}.jpg", "{split}/labels/{stem}.txt", yolo_rows, roboflow_scenes())
 
 
+def older_roboflow_yolo(root):
+    write(roboflow_yolo(root) / "data.yaml", "train: ../train/images\nval: ../valid/images\nnames: [dog, cat]\n")
+    return root
+
+
+def yolo_with_val_for_valid(root):
+    write(roboflow_yolo(root) / "data.yaml", "train: train/images\nval: val/images\ntest:\nnames: [dog, cat]\n")
+    return root
+
+
+def yolo_beside_a_network_configuration(root):
+    (write_yolo(root) / "data.yaml").rename(root / "pets.yaml")
+    write(root / "yolov5s.yaml", "nc: 2\ndepth_multiple: 0.33\n")
+    return root
+
+
+def yolo_with_photos_and_labels(root):
+    write(root / "data.yaml", "".join(f"{split}: {split}/photos\n" for split in SCENES) + "names: [dog, cat]\n")
+    return write_scenes(root, "{split}/photos/{stem}.jpg", "{split}/labels/{stem}.txt", yolo_rows)
+
+
 def roboflow_darknet(root):
     for split in roboflow_scenes():
         write(root / split / "_darknet.labels", "dog\ncat")
@@ -127,6 +148,43 @@ def yolo_from_another_machine(root):
     return root
 
 
+def yolo_project(root):
+    (write_yolo(root / "pets") / "data.yaml").unlink()
+    write(root / "configs/pets.yaml", "train: pets/images/train\nval: pets/images/val\nnames: [dog, cat]\n")
+    return root
+
+
+def yolo_project_from_another_machine(root):
+    (write_yolo(root / "pets") / "data.yaml").unlink()
+    write(root / "data.yaml", "path: /content/project/pets\ntrain: images/train\nval: images/val\nnames: [dog, cat]\n")
+    return root
+
+
+def class_folders_named_like_splits(root):
+    for split, name in {"train": "test_tube", "val": "valid_ticket", "test": "train"}.items():
+        write_scenes(root / split, "{split}/{stem}.jpg", "{split}/{stem}.xml", scenes={name: SCENES[split]})
+    return root
+
+
+def trainval_folder(root):
+    for split, folder in {"train": "trainval/train", "val": "trainval/val", "test": "test"}.items():
+        write_scenes(root, "{split}/{stem}.jpg", "{split}/{stem}.xml", scenes={folder: SCENES[split]})
+    return root
+
+
+def cvat_voc_per_split(root):
+    for split, images in SCENES.items():
+        write(root / split / "ImageSets/Main/default.txt", "\n".join(images))
+    return write_scenes(root, "{split}/JPEGImages/{stem}.jpg", "{split}/Annotations/{stem}.xml")
+
+
+def cvat_darknet_per_split(root):
+    for split, images in SCENES.items():
+        write(root / split / "obj.names", "dog\ncat\n")
+        write(root / split / "train.txt", "".join(f"data/obj_train_data/{stem}.jpg\n" for stem in images))
+    return write_scenes(root, "{split}/obj_train_data/{stem}.jpg", "{split}/obj_train_data/{stem}.txt", yolo_rows)
+
+
 def unpacked_archive(root):
     write_pascal_voc(root / "my test set")
     write(root / "__MACOSX/my test set/Annotations/._train-a.xml", b"\0\5")
@@ -145,8 +203,11 @@ def linked_folders(root):
 EXPORTS = [
     *LAYOUT_WRITERS,
     *(roboflow_voc, roboflow_coco, roboflow_yolo, roboflow_darknet),
+    *(older_roboflow_yolo, yolo_with_val_for_valid, yolo_beside_a_network_configuration, yolo_with_photos_and_labels),
     *(cvat_voc, cvat_coco, cvat_darknet, cvat_ultralytics, labelimg_yolo),
     *(sibling_folders, mirrored_folders, yolo_from_another_machine, unpacked_archive, linked_folders),
+    *(yolo_project, yolo_project_from_another_machine, class_folders_named_like_splits, trainval_folder),
+    *(cvat_voc_per_split, cvat_darknet_per_split),
 ]
 
 

@@ -5,6 +5,7 @@ from fastdet.data.split_names import mentioned_split
 from fastdet.errors import FastdetError
 
 from .writers import (
+    CAT,
     DOG,
     causes,
     write,
@@ -104,3 +105,35 @@ def test_unknown_and_unusable_splits(read):
 )
 def test_split_names(name, split):
     assert mentioned_split(name) == split
+
+
+def test_test_images_never_validate_even_if_val_lists_them(read):
+    _, val, note = read({"train": range(20), "val": range(20, 27), "test": range(25, 30)}).for_training()
+    assert (numbers(val), note) == (set(range(20, 25)), None)
+    train, val, note = read({"val": range(25, 30)}).for_training()
+    assert (len(val), numbers(train) | numbers(val)) == (2, set(range(20)))
+    assert "the `val` images are `test` images" in note
+
+
+def test_holding_out_leaves_each_class_an_image(tmp_path):
+    scenes = {"": {"0": [CAT], "1": [DOG], "2": [DOG], "3": []}}
+    write_scenes(tmp_path, "{stem}.jpg", "{stem}.xml", scenes=scenes)
+    held_out = [numbers(read_dataset(tmp_path, seed=seed).for_training()[1]) for seed in range(20)]
+    assert set().union(*held_out) == {1, 2, 3}
+
+
+def test_a_year_with_only_trainval_trains_beside_one_with_train(tmp_path):
+    years = {"2007": {"trainval": "123", "val": "3"}, "2012": {"train": "4", "val": "5", "trainval": "456"}}
+    for year, lists in years.items():
+        scenes = {year: {number: [DOG] for number in lists["trainval"]}}
+        write_scenes(tmp_path, "VOC{split}/JPEGImages/{stem}.jpg", "VOC{split}/Annotations/{stem}.xml", scenes=scenes)
+        for name, members in lists.items():
+            write(tmp_path / f"VOC{year}/ImageSets/Main/{name}.txt", "\n".join(members))
+    train, val, _ = read_dataset(tmp_path).for_training()
+    assert (numbers(train), numbers(val)) == ({1, 2, 4}, {3, 5})
+
+
+def test_one_image_can_be_overfitted(read):
+    train, val, note = read({"train": [7]}).for_training()
+    assert numbers(train) == numbers(val) == {7}
+    assert "says nothing of new images" in note

@@ -167,3 +167,15 @@ def test_a_devkit_merges_years_and_ignores_per_class_lists(tmp_path):
     found = {name: [f"{r.path.parts[-3]}/{r.path.stem}" for r in split] for name, split in dataset.splits.items()}
     assert found == {"train": ["VOC2007/1", "VOC2012/2"], "val": ["VOC2007/2", "VOC2012/3"], "test": ["VOC2007/3"]}
     assert "VOC2012/JPEGImages/1.jpg: is in no split; skipped" in causes(dataset)
+
+
+@pytest.mark.parametrize("empty", ["<object/>", "<object>\n</object>"])
+def test_an_empty_object_tag_is_no_object(tmp_path, empty):
+    assert read_dataset(write_one(tmp_path, [empty, DOG])).splits["all"].boxes.tolist() == [list(DOG[1])]
+
+
+def test_files_named_with_their_images_suffix_tell_namesakes_apart(tmp_path):
+    for name, objects in {"a.jpg": [DOG], "a.png": [DOG, DOG]}.items():
+        write_image(tmp_path / name)
+        write(tmp_path / f"{name}.xml", voc_xml(objects))
+    assert {own.path.name: len(own.boxes) for own in read_dataset(tmp_path).splits["all"]} == {"a.jpg": 1, "a.png": 2}

@@ -5,6 +5,7 @@ import pytest
 from fastdet.data import DatasetError, read_dataset
 
 from .writers import (
+    CAT,
     DOG,
     SCENES,
     causes,
@@ -141,3 +142,18 @@ def test_broken_descriptions_name_their_cause(root, content, cause):
     write(root / "data.yaml", content)
     with pytest.raises(DatasetError, match=rf"data\.yaml: .*{cause}"):
         read_dataset(root)
+
+
+@pytest.mark.parametrize("has_yaml", [True, False])
+def test_label_files_named_like_a_licence_or_readme_are_read(tmp_path, has_yaml):
+    scenes = {"train": {"license_plate_1": [DOG], "Licensed_car2": [CAT], "readme_sign": [DOG]}}
+    write_scenes(tmp_path, "{split}/{stem}.jpg", "{split}/{stem}.txt", yolo_rows, scenes)
+    write(tmp_path / "train/LICENSE.txt", "Free for all")
+    write(tmp_path / "data.yaml", ("train: train\n" if has_yaml else "") + "names: [dog, cat]")
+    dataset = read_dataset(tmp_path)
+    assert (scenes_of(dataset), dataset.problems) == (scenes, ())
+
+
+def test_images_that_the_yaml_file_gives_to_val_stay_out_of_an_unlisted_test(root):
+    write(root / "data.yaml", "train: images/train\nval: images/test\nnames: [dog, cat]")
+    assert scenes_of(read_dataset(root)) == {"train": SCENES["train"], "val": SCENES["test"]}
