@@ -1,5 +1,6 @@
 """The `fastdet` command. Each subcommand imports what it needs when it runs, so `--help` never waits for torch."""
 
+import io
 import os
 import sys
 from typing import Annotated
@@ -49,6 +50,8 @@ def main(arguments: list[str] | None = None) -> None:
     # We report a bad file ourselves, by name; these libraries would add lines that do not say which.
     os.environ.setdefault("OPENCV_LOG_LEVEL", "SILENT")
     os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A name that the terminal cannot show is no failure.
     try:
         app(arguments, prog_name="fastdet")
     except (FastdetError, OSError) as error:

@@ -51,11 +51,15 @@ def evaluate(
 
 
 def _choose_split(dataset: LabelledImages, name: str) -> Split:
-    if exact_split(name) == "val":
+    wanted, own = exact_split(name), exact_split(os.path.basename(dataset.path))
+    if list(dataset.splits) == ["all"] and own in ("val", "test") and wanted in ("val", own):
+        print(f"Note: all the images of {dataset.path} are scored, as its name is a split's.", file=sys.stderr)
+        return dataset.splits["all"]
+    if wanted == "val":
         with suppress(FastdetError):  # A set with nothing to train on has held nothing out.
             _, held_out, note = dataset.for_training()
             if note:
-                print(f"Note: {note}.", file=sys.stderr)
+                print(f"Note: {note}. --split chooses among: {', '.join(dataset.splits)}.", file=sys.stderr)
                 return held_out
     return dataset.split(name)
 

@@ -44,6 +44,7 @@ def _opened(path: Path) -> Iterator[cv2.VideoCapture]:
     try:
         if path.is_file():
             capture.open(_name_for_opencv(path), cv2.CAP_FFMPEG)
+            capture.set(cv2.CAP_PROP_ORIENTATION_AUTO, 1)  # OpenCV 4.11 leaves a phone's video on its side.
         yield capture
     finally:
         capture.release()

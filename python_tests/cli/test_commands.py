@@ -1,3 +1,4 @@
+import io
 import json
 import subprocess
 import sys
@@ -165,3 +166,11 @@ def test_bad_input_gets_one_message(cli, tmp_path, line, message):
     assert (code, len(err.splitlines())) == (1, 1)
     assert err.startswith("Error: ")
     assert message in err
+
+
+def test_names_that_the_terminal_cannot_show_are_spelled_out(cli, tmp_path, monkeypatch):
+    file = tmp_path / "data/train/annotations.json"
+    file.write_text(file.read_text().replace("Green", "\\u732b"))
+    monkeypatch.setattr(sys, "stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    assert cli("check data --model yolov1")[0] == 0
+    assert b"\\u732b" in terminal.buffer.getvalue()

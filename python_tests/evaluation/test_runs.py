@@ -40,6 +40,14 @@ def test_val_images_that_the_run_trained_on_are_not_scored_as_val(tmp_path):
     assert fastdet.evaluate(tmp_path, tmp_path / "data").images == 1
 
 
+@pytest.mark.parametrize(
+    ("folder", "split", "images"),
+    [("test", "val", 10), ("test", "test", 10), ("valid", "val", 10), ("train", "val", 1)],
+)
+def test_a_splits_own_folder_is_scored_whole(run, tmp_path, folder, split, images):
+    assert fastdet.evaluate(run, save_coco_split(tmp_path / folder, 10), split).images == images
+
+
 def test_objects_of_a_class_that_the_model_lacks_are_an_error(run, tmp_path):
     file = save_coco_split(tmp_path / "data/val", 1) / "annotations.json"
     file.write_text(file.read_text().replace("Green", "lime"))

@@ -1,4 +1,5 @@
 import itertools
+import struct
 import threading
 
 import numpy as np
@@ -175,3 +176,13 @@ def test_a_gpu_keeps_results_in_order_over_many_batches(precision):
     predictor = Predictor(colour_detector(), device="cuda", precision=precision, batch_size=8)
     assert columns(predictor(scene((column, 0, RED)) for column in wanted)) == wanted
     assert len(Predictor(SSD300(3), device="cuda", precision=precision, min_score=0)(IMAGE).boxes) == 200
+
+
+def test_a_phones_video_is_turned_upright(predictor, tmp_path):
+    content = bytearray(save_video([scene((0, 0, RED))] * 2, tmp_path / "clip.mp4").read_bytes())
+    # The track header's matrix, in 16.16 fixed point, as phones write a quarter turn clockwise.
+    struct.pack_into(">5i", content, content.rindex(b"tkhd") + 44, 0, 1 << 16, 0, -1 << 16, 0)
+    (tmp_path / "clip.mp4").write_bytes(content)
+    found = predictor(tmp_path / "clip.mp4")[0]
+    assert found.size == (80, 160)
+    assert found.boxes.round().tolist() == [[60, 0, 80, 40]]
