@@ -1,0 +1,72 @@
+"""Every Python block of the README and the manual runs. A page's blocks share one namespace."""
+
+import re
+import shutil
+from pathlib import Path
+
+import huggingface_hub.constants
+import pytest
+
+import fastdet
+from fastdet import training
+from fastdet.models import save_model
+from python_tests.colour_detector import RED, colour_detector, save, save_video, scene
+from python_tests.data.writers import write_xml_folders
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+
+
+def blocks_of(page):
+    """Each block, moved down to its own line so that a traceback points into the page."""
+    text = page.read_text(encoding="utf-8")
+    return ["\n" * text.count("\n", 0, block.start(1)) + block[1] for block in BLOCK.finditer(text)]
+
+
+def pets_detector():
+    model = colour_detector()
+    model.classes = ["dog", "cat"]
+    return model
+
+
+def write_run(path):
+    path.mkdir(parents=True)
+    save_model(pets_detector(), path / "model.safetensors")
+
+
+# The files that snippets read, by the text that names them.
+FILES = {
+    '"my_data"': lambda: write_xml_folders(Path("my_data")),
+    '"street.jpg"': lambda: save(scene((1, 1, RED)), Path("street.jpg")),
+    '"photos"': lambda: save(scene((1, 1, RED)), Path("photos/a.jpg")),
+    '"clip.mp4"': lambda: save_video([scene((1, 1, RED))] * 3, Path("clip.mp4")),
+    '"runs/first"': lambda: write_run(Path("runs/first")),
+    '"model.onnx"': lambda: fastdet.export_onnx(pets_detector(), "model.onnx"),
+}
+
+
+def train_briefly(data, out, **settings):
+    training.Settings(**settings)  # The snippet's own settings must be valid, too.
+    shutil.rmtree(out, ignore_errors=True)
+    brief = {"epochs": 1, "minutes": None, "pretrained": False, "workers": 0, "progress": False}
+    return training.train(data, out, **(settings | brief))
+
+
+@pytest.mark.parametrize("page", list(filter(blocks_of, PAGES)), ids=lambda page: page.name)
+def test_snippets_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(fastdet, "train", train_briefly)
+    blocks = blocks_of(page)
+    for name, write in FILES.items():
+        if any(name in block for block in blocks):
+            write()
+    namespace = {"__name__": "__main__"}
+    for block in blocks:
+        exec(compile(block, str(page), "exec"), namespace)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_no_snippet_is_passed_over(page):
+    assert len(blocks_of(page)) == page.read_text(encoding="utf-8").lower().count("```py")
