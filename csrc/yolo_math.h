@@ -61,9 +61,9 @@ FASTDET_INLINE ResponsibleBox<T> responsible_box(const T* predicted, const T* ta
     const T overlap = iou(box, area(box), truth_box, area(truth_box));
     const Centred<T> error{slots.x - truth.x, slots.y - truth.y, slots.w - root_w, slots.h - root_h};
     const T squared = error.x * error.x + error.y * error.y + error.w * error.w + error.h * error.h;
-    if (index == 0 || overlap > best.iou || (best.iou == 0 && squared < best.squared_error)) {
-      best = {index, overlap, error, squared};
-    }
+    // The first NaN counts as the least, so that a diverged network shows in the loss.
+    const bool closer = !(squared >= best.squared_error) && best.squared_error == best.squared_error;
+    if (index == 0 || overlap > best.iou || (best.iou == 0 && closer)) best = {index, overlap, error, squared};
   }
   return best;
 }

@@ -113,3 +113,11 @@ def test_detection_agrees_with_the_reference(ops, dtype, options):
     predictions[0, 0, :, -5] = NAN
     got, wanted = (backend.yolo_detect(predictions, ops.size(20, 6), **options) for backend in (ops, reference))
     torch.testing.assert_close(got, wanted)
+
+
+@pytest.mark.parametrize("slot", [0, 1])
+def test_a_nan_box_shows_in_the_loss_when_no_box_overlaps(ops, slot):
+    targets = ops.yolo_targets(torch.tensor([[[0.2, 0.2, 0.6, 0.6]]]), torch.tensor([[0]]), 1, 1)
+    predictions = torch.tensor([[[[1.0, *[0.5, 5, 5, 0.1, 0.1] * 2]]]])
+    predictions[..., 2 + 5 * slot] = torch.nan
+    assert ops.yolo_loss(predictions, targets, 1).localization.isnan()
