@@ -23,18 +23,23 @@ class UnknownBackendError(FastdetError, ValueError):
 class Backend(NamedTuple):
     kernel: Callable[[str], Callable[..., Any]]
     device_types: tuple[str, ...] | None  # None for every device
+    # Set for a backend that can load and still fail on a device, which is therefore tried there before use.
+    cure_if_trial_fails: str | None = None
 
 
-def _native_backend(device_type: str, compiler: str) -> Backend:
-    native.load_library(device_type, compiler)
-    operators = getattr(torch.ops, native.NAMESPACE)
+def _native_kernel(name: str) -> Any:
     # `_op` is the C++ function behind an overload. Its Python wrapper costs a tenth of a small call.
-    return Backend(lambda name: getattr(operators, name).default._op, (device_type,))
+    return getattr(getattr(torch.ops, native.NAMESPACE), name).default._op
 
 
-def _python_backend(name: str, device_types: tuple[str, ...] | None) -> Backend:
+def _native_backend(device_type: str, compiler: str, cure: str | None = None) -> Backend:
+    native.load_library(device_type, compiler)
+    return Backend(_native_kernel, (device_type,), cure)
+
+
+def _python_backend(name: str, device_types: tuple[str, ...] | None, cure: str | None = None) -> Backend:
     module = import_module(f"fastdet.backends.{name}")
-    return Backend(lambda name: getattr(module, name), device_types)
+    return Backend(lambda name: getattr(module, name), device_types, cure)
 
 
 def _require_gpu() -> None:
@@ -46,7 +51,8 @@ def _require_gpu() -> None:
 
 def _load_cuda() -> Backend:
     _require_gpu()
-    return _native_backend("cuda", "the CUDA toolkit (nvcc)")
+    cure = "Reinstall fastdet with CUDAARCHS=native and an nvcc that is no newer than the driver"
+    return _native_backend("cuda", "the CUDA toolkit (nvcc)", cure)
 
 
 def _load_triton() -> Backend:
@@ -54,7 +60,9 @@ def _load_triton() -> Backend:
     if not interpreted:
         _require_gpu()
     try:
-        return _python_backend("triton", ("cpu", "cuda") if interpreted else ("cuda",))
+        if interpreted:
+            return _python_backend("triton", ("cpu", "cuda"))
+        return _python_backend("triton", ("cuda",), "Triton needs a recent GPU, a C compiler and Python's headers")
     except ImportError as error:
         raise BackendUnavailableError(f"Triton does not import ({error}). Run `pip install triton`") from error
 
@@ -79,32 +87,53 @@ def _try_loading(name: str) -> Backend | str:
         return str(error)
 
 
-def _require(name: str) -> Backend:
+@cache
+def _try_running(name: str, device: torch.device | None) -> Backend | str:
+    """The backend, or why it is missing or fails on this device, which is its first kind of device by default."""
+    backend = _try_loading(name)
+    if isinstance(backend, str) or not backend.cure_if_trial_fails or not backend.device_types:
+        return backend
+    boxes = torch.zeros(1, 4, dtype=torch.float32, device=device or backend.device_types[0])
+    try:
+        backend.kernel("box_iou")(boxes, boxes)
+    except Exception as error:  # compilers and drivers fail with errors of many types
+        return f"a trial kernel failed ({error}). {backend.cure_if_trial_fails}"
+    return backend
+
+
+def _require(name: str, device: torch.device | None = None) -> Backend:
     if name not in LOADERS:
         raise UnknownBackendError(f"the backend must be one of {', '.join(LOADERS)}, got {name!r}")
     backend = _try_loading(name)
+    if device is not None and isinstance(backend, Backend):
+        if backend.device_types is not None and device.type not in backend.device_types:
+            raise BackendUnavailableError(f"fastdet's {name} backend was forced, but cannot run tensors on {device}.")
+        backend = _try_running(name, device)
     if isinstance(backend, str):
         raise BackendUnavailableError(f"fastdet's {name} backend cannot run: {backend}.")
     return backend
 
 
 @cache
-def default_backend(device_type: str) -> str:
-    choices = FASTEST_FIRST.get(device_type, ("reference",))
-    name = next(name for name in choices if isinstance(_try_loading(name), Backend))
+def _warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=2)
+
+
+def default_backend(device: torch.device | str) -> str:
+    device = torch.device(device)
+    choices = FASTEST_FIRST.get(device.type, ("reference",))
+    name = next(name for name in choices if isinstance(_try_running(name, device), Backend))
     if name != choices[0]:
-        cause = _try_loading(choices[0])
-        warnings.warn(f"fastdet uses its slower {name} backend, not {choices[0]}: {cause}.", stacklevel=2)
+        causes = " ".join(f"Not {other}: {_try_running(other, device)}." for other in choices[: choices.index(name)])
+        _warn_once(f"fastdet uses its slower {name} backend. {causes}")
     return name
 
 
 @cache
 def find_kernel(operator: str, forced: str | None, device: torch.device) -> Callable[..., Any]:
-    name = forced or default_backend(device.type)
-    backend = _require(name)
-    if backend.device_types is not None and device.type not in backend.device_types:
-        raise BackendUnavailableError(f"fastdet's {name} backend was forced, but cannot run tensors on {device}.")
-    return backend.kernel(operator)
+    if device.type == "meta" and not forced:
+        return _native_kernel(operator)  # type: ignore[no-any-return]  # its fake kernel needs no library
+    return _require(forced or default_backend(device), device).kernel(operator)
 
 
 @contextmanager
@@ -120,7 +149,7 @@ def use_backend(name: str) -> Iterator[None]:
 
 def backend_problems() -> dict[str, str | None]:
     """For each backend, why it cannot run here, or None if it can."""
-    outcomes = {name: _try_loading(name) for name in LOADERS}
+    outcomes = {name: _try_running(name, None) for name in LOADERS}
     return {name: outcome if isinstance(outcome, str) else None for name, outcome in outcomes.items()}
 
 

@@ -77,3 +77,16 @@ def test_the_gradient_uses_the_backend_of_its_forward_pass():
     operators = {event.name for event in profile.events()}
     assert "aten::softmax" in operators
     assert "fastdet_native::multibox_loss_backward" not in operators
+
+
+def test_a_backend_that_loads_but_fails_on_the_device_is_passed_over(monkeypatch):
+    def fail(*_):
+        raise RuntimeError("no kernel image")
+
+    monkeypatch.setitem(selection.LOADERS, "unfit", lambda: selection.Backend(lambda _: fail, ("cpu",), "Rebuild"))
+    monkeypatch.setitem(selection.FASTEST_FIRST, "cpu", ("unfit", "reference"))
+    with pytest.warns(UserWarning, match=r"slower reference backend.*no kernel image.*Rebuild"):
+        assert selection.default_backend("cpu") == "reference"
+    assert "unfit" not in fastdet.available_backends()
+    with fastdet.use_backend("unfit"), pytest.raises(RuntimeError, match=r"unfit backend cannot run.*Rebuild"):
+        fastdet.ops.box_iou(torch.ones(1, 4), torch.ones(1, 4))
