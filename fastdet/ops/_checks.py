@@ -2,18 +2,19 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastdet.ops._dispatch import is_traced
+from fastdet.ops._dispatch import has_values
 
 FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 LABELS = (torch.int64,)
 MASKS = (torch.bool,)
+LARGEST_COUNT = 2**63 - 1
 
 
 def shape_of(name: str, tensor: Tensor, dtypes: tuple[torch.dtype, ...] = FLOATS) -> torch.Size:
@@ -56,7 +57,7 @@ def check_truths(boxes: Tensor, labels: Tensor, first: Tensor, batch: int | None
 
 def check_label_range(labels: Tensor, num_classes: int) -> None:
     """Raise for a bad label where that needs no wait for a device. Elsewhere the kernels turn their result NaN."""
-    if not labels.is_cpu or is_traced(labels) or labels.numel() == 0:
+    if not labels.is_cpu or not has_values(labels) or labels.numel() == 0:
         return
     lowest, highest = map(int, labels.aminmax())
     if lowest < -1 or highest >= num_classes:
@@ -94,11 +95,19 @@ def constant(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return dense(tensor.detach() if tensor.requires_grad else tensor, dtype)
 
 
+def _converted(name: str, value: Any, convert: Callable[[Any], Any], wanted: str) -> Any:
+    """A scalar from NumPy or torch as a Python one. `float` would also take text, and both would take a bool."""
+    try:
+        if not isinstance(value, (bool, str, bytes)):
+            return convert(value)
+    except (TypeError, ValueError, OverflowError, RuntimeError) as error:
+        raise TypeError(f"{name} must be {wanted}, got {value!r}") from error
+    raise TypeError(f"{name} must be {wanted}, got {value!r}")
+
+
 def number(name: str, value: Any, lowest: float = -math.inf, highest: float = math.inf) -> float:
     if type(value) is not float:
-        if isinstance(value, bool) or not hasattr(value, "__float__"):
-            raise TypeError(f"{name} must be a number, got {value!r}")
-        value = float(value)
+        value = _converted(name, value, float, "a number")
     if not lowest <= value <= highest:
         raise ValueError(f"{name} must be a number in {lowest:g}..{highest:g}, got {value}")
     return value  # type: ignore[no-any-return]
@@ -106,16 +115,15 @@ def number(name: str, value: Any, lowest: float = -math.inf, highest: float = ma
 
 def count(name: str, value: Any, lowest: int = 0) -> int:
     if type(value) is not int and not isinstance(value, torch.SymInt):
-        if isinstance(value, bool) or not hasattr(value, "__index__"):
-            raise TypeError(f"{name} must be an integer, got {value!r}")
-        value = operator.index(value)
-    if value < lowest:
-        raise ValueError(f"{name} must be at least {lowest}, got {value}")
+        value = _converted(name, value, operator.index, "an integer")
+    if not lowest <= value <= LARGEST_COUNT:
+        raise ValueError(f"{name} must be at least {lowest} and fit 64 bits, got {value}")
     return value  # type: ignore[no-any-return]
 
 
 def variance_pair(variances: Any) -> tuple[float, float]:
-    if not hasattr(variances, "__len__") or len(variances) != 2:
+    is_list = isinstance(variances, (tuple, list, Sequence)) or getattr(variances, "ndim", None) == 1
+    if not is_list or len(variances) != 2:
         raise TypeError(f"variances must be a pair of numbers, got {variances!r}")
     centre, size = number("variances", variances[0]), number("variances", variances[1])
     if not (0 < centre < math.inf and 0 < size < math.inf):

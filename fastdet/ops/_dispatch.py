@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
+from torch.utils._pytree import _register_namedtuple
 
 from fastdet.backends import native
 from fastdet.backends.selection import find_kernel, forced_backend
@@ -41,8 +42,20 @@ def _refuse_second_derivative(ctx: Any, *gradients: Tensor) -> None:
 NO_DERIVATIVE = Gradient(lambda ctx, inputs, output: None, _refuse_second_derivative)
 
 
+def make_exportable(result_type: type) -> None:
+    """Let `torch.export.save` store a program that returns this named tuple."""
+    _register_namedtuple(result_type, serialized_type_name=f"fastdet.ops.{result_type.__name__}")
+
+
+def has_values(tensor: Tensor) -> bool:
+    """Whether the tensor is real. A subclass is, unless it takes over dispatch as the tracers' tensors do."""
+    return not is_traced(tensor) or (
+        not is_compiling() and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+    )
+
+
 def is_traced(tensor: Tensor) -> bool:
-    """Whether a tracer or a tensor subclass is in charge, so that there may be no values to read."""
+    """Whether a tracer or a tensor subclass is in charge, which must see the registered operator."""
     return is_compiling() or type(tensor) not in (Tensor, torch.nn.Parameter)
 
 

@@ -16,7 +16,7 @@ from fastdet.ops._checks import (
     variance_pair,
     wrong_shape,
 )
-from fastdet.ops._dispatch import define
+from fastdet.ops._dispatch import define, make_exportable
 from fastdet.ops.yolo import check_grid
 
 
@@ -37,6 +37,9 @@ class Detections(NamedTuple):
                 self.boxes, self.scores, self.labels, self.counts.tolist(), strict=True
             )
         ]
+
+
+make_exportable(Detections)
 
 
 def _fake(first: Tensor, *arguments: Any) -> tuple[Tensor, ...]:

@@ -6,12 +6,15 @@ import torch
 from torch import Tensor
 
 from fastdet.ops._checks import check_label_range, check_truths, constant, number, shape_of, ssd_inputs, variance_pair
-from fastdet.ops._dispatch import NO_DERIVATIVE, Gradient, define
+from fastdet.ops._dispatch import NO_DERIVATIVE, Gradient, define, make_exportable
 
 
 class MultiBoxTerms(NamedTuple):
     localization: Tensor
     confidence: Tensor
+
+
+make_exportable(MultiBoxTerms)
 
 
 def _fake(offsets: Tensor, logits: Tensor, priors: Tensor, *_: Any) -> tuple[Tensor, ...]:

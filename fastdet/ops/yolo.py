@@ -18,7 +18,7 @@ from fastdet.ops._checks import (
     shape_of,
     wrong_shape,
 )
-from fastdet.ops._dispatch import NO_DERIVATIVE, Gradient, define, save_inputs
+from fastdet.ops._dispatch import NO_DERIVATIVE, Gradient, define, make_exportable, save_inputs
 
 
 class YoloTerms(NamedTuple):
@@ -26,6 +26,9 @@ class YoloTerms(NamedTuple):
     object: Tensor
     no_object: Tensor
     classification: Tensor
+
+
+make_exportable(YoloTerms)
 
 
 def _fake_targets(boxes: Tensor, labels: Tensor, num_classes: int, grid_size: int, boxes_per_cell: int) -> Tensor:

@@ -1,10 +1,11 @@
 import inspect
 
+import numpy as np
 import pytest
 import torch
 
 import fastdet
-from python_tests.ops.support import NAN, OPERATORS, example_calls
+from python_tests.ops.support import NAN, OPERATORS, Subclass, assert_same, example_calls
 
 SPOILERS = {
     "not a tensor": (lambda tensor: tensor.tolist(), TypeError),
@@ -44,6 +45,12 @@ def test_mixed_devices(name):
         ("nms", "iou_threshold", 45, ValueError),
         ("nms", "iou_threshold", NAN, ValueError),
         ("batched_nms", "iou_threshold", "0.5", TypeError),
+        ("nms", "iou_threshold", torch.ones(2), TypeError),
+        ("multiclass_nms", "top_k", torch.tensor(3.0), TypeError),
+        ("multiclass_nms", "top_k", 2**63, ValueError),
+        ("decode_boxes", "variances", torch.tensor(0.1), TypeError),
+        ("decode_boxes", "variances", {0.1, 0.2}, TypeError),
+        ("multibox_loss", "labels", torch.full((2, 5), 3).as_subclass(Subclass), ValueError),
         ("match_priors", "iou_threshold", -0.1, ValueError),
         ("encode_boxes", "variances", (0.1, 0), ValueError),
         ("decode_boxes", "variances", 0.1, TypeError),
@@ -65,6 +72,14 @@ def test_a_bad_value_is_named(name, argument, value, error):
     operator, arguments = named_arguments(name)
     with pytest.raises(error, match=f"^{argument} must .*, got "):
         operator(**arguments | {argument: value})
+
+
+@pytest.mark.parametrize("wrap", [np.array, torch.tensor])
+def test_settings_may_come_from_numpy_or_torch(wrap):
+    arguments, _ = example_calls()["ssd_detect"]
+    settings = {"variances": (0.125, 0.25), "iou_threshold": 0.25, "top_k": 3, "max_detections": 7}
+    got = fastdet.ops.ssd_detect(*arguments, **{name: wrap(value) for name, value in settings.items()})
+    assert_same(got, fastdet.ops.ssd_detect(*arguments, **settings))
 
 
 def test_leading_dimensions_must_broadcast():

@@ -1,3 +1,5 @@
+import io
+
 import pytest
 import torch
 
@@ -30,6 +32,17 @@ def test_compiles_into_one_graph(ops, name):
     torch.testing.assert_close(step(*arguments, operator=compiled), step(*arguments))
 
 
+@pytest.mark.parametrize("name", ["multibox_loss", "yolo_loss"])
+@pytest.mark.parametrize("ops", ["reference", "cpu-baseline", "cuda"], indirect=True)
+def test_opcheck_of_fused_gradients(ops, name):
+    (forward, inputs), *_ = registered_calls(name, ops.device)
+    outputs = forward(*inputs)
+    # A loss has the shape of its own gradient, so it stands in for it.
+    arguments = [*outputs, *inputs] if name == "yolo_loss" else [*outputs[:2], *inputs[:5], *outputs[2:], *inputs[-2:]]
+    operator = getattr(torch.ops.fastdet, f"{name}_backward").default
+    assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
+
+
 @pytest.mark.parametrize("ops", ["cpu-baseline", "cuda"], indirect=True)
 def test_inductor_with_changing_sizes(ops):
     def loss_and_detections(offsets, logits, priors, boxes, labels):
@@ -45,7 +58,8 @@ def test_inductor_with_changing_sizes(ops):
 
 
 @pytest.mark.parametrize("name", FIXED_SHAPE_OPERATORS)
-def test_exports(name):
+@pytest.mark.parametrize("strict", [False, True])
+def test_exports_saves_and_loads(name, strict):
     arguments, _ = example_calls()[name]
     operator = getattr(fastdet.ops, name)
 
@@ -53,6 +67,17 @@ def test_exports(name):
         def forward(self, *arguments):
             return operator(*arguments)
 
-    program = torch.export.export(Wrapper(), arguments)
+    file = io.BytesIO()
+    torch.export.save(torch.export.export(Wrapper(), arguments, strict=strict), file)
+    program = torch.export.load(io.BytesIO(file.getvalue()))
     assert f"fastdet.{name}" in str(program.graph)
-    assert_same(program.module()(*arguments), operator(*arguments))
+    got, wanted = program.module()(*arguments), operator(*arguments)
+    assert type(got) is type(wanted)
+    assert_same(got, wanted)
+
+
+@pytest.mark.parametrize("name", FIXED_SHAPE_OPERATORS)
+def test_meta_tensors_give_shapes(name):
+    arguments, step = example_step(name)
+    got = step(*[value.to("meta") if isinstance(value, torch.Tensor) else value for value in arguments])
+    assert [(value.shape, value.dtype) for value in got] == [(value.shape, value.dtype) for value in step(*arguments)]
