@@ -12,7 +12,7 @@ from typing import BinaryIO, TypeVar
 from tqdm import tqdm
 
 from fastdet.data.problems import DatasetError
-from fastdet.data.split_names import exact_split, mentioned_split
+from fastdet.data.split_names import exact_split, mentioned_split, split_rank
 
 IMAGE_SUFFIXES = frozenset(
     {".avif", ".bmp", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
@@ -134,8 +134,10 @@ class FileTree:
         named = {entry.path: (exact_split if wraps else mentioned_split)(entry.name) for entry in subfolders}
         divides, is_divided = len(set(named.values()) - {None}) > 1, folder in self._divided
         for entry in sorted(subfolders, key=lambda entry: (entry.is_symlink(), entry.name)):
-            # Inside one of several splits, a lone `train` or `test_tube` is a class or a tool's default name.
-            own = None if is_divided and not divides and split != "trainval" else named[entry.path]
+            own = named[entry.path]
+            if is_divided and not divides:
+                # `test/train` and `train/test_tube` are classes, but `train/val` keeps its images out of training.
+                own = max(split, exact_split(entry.name) or split, key=split_rank)
             if is_divided or (divides and own):
                 self._divided.add(entry.path)
             self._walk(entry.path, own or split, depth + 1, wraps)

@@ -172,6 +172,12 @@ def trainval_folder(root):
     return root
 
 
+def val_inside_train(root):
+    for split, folder in {"train": "train", "val": "train/val", "test": "test"}.items():
+        write_scenes(root, "{split}/{stem}.jpg", "{split}/{stem}.xml", scenes={folder: SCENES[split]})
+    return root
+
+
 def cvat_voc_per_split(root):
     for split, images in SCENES.items():
         write(root / split / "ImageSets/Main/default.txt", "\n".join(images))
@@ -207,7 +213,7 @@ EXPORTS = [
     *(cvat_voc, cvat_coco, cvat_darknet, cvat_ultralytics, labelimg_yolo),
     *(sibling_folders, mirrored_folders, yolo_from_another_machine, unpacked_archive, linked_folders),
     *(yolo_project, yolo_project_from_another_machine, class_folders_named_like_splits, trainval_folder),
-    *(cvat_voc_per_split, cvat_darknet_per_split),
+    *(val_inside_train, cvat_voc_per_split, cvat_darknet_per_split),
 ]
 
 
