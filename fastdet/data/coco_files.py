@@ -69,7 +69,9 @@ def find_coco_files(tree: FileTree) -> list[str]:
 def parse_coco_file(path: str, tree: FileTree, draft: Draft) -> CocoFile | None:
     """The file's content, or None with a problem in the draft. JSON of another kind is no error."""
     subset = re.fullmatch(r"instances_(.*?\D)\d*", stem(path))
-    split = mentioned_split(stem(path)) or tree.split_of(path) or (subset[1] if subset else None)
+    # CVAT names every export after its task's subset, so beside other splits' folders the folder knows better.
+    named = tree.sure_split_of(path) or mentioned_split(stem(path)) or tree.split_of(path)
+    split = named or (subset[1] if subset else None)
     content = read_bytes(path, MAX_JSON_BYTES).removeprefix(codecs.BOM_UTF8)
     try:
         document = msgspec.json.decode(content, type=_Document, strict=False)

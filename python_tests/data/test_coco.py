@@ -185,3 +185,11 @@ def test_a_summary_beside_the_annotations_is_not_broken_coco(tmp_path):
     write_json(tmp_path / "annotations/instances_val2017.json", {"images": 5, "annotations": 6})
     with pytest.raises(DatasetError, match="broken COCO JSON"):
         read_dataset(tmp_path)
+
+
+def test_a_split_folder_outranks_the_name_of_the_file_in_it(tmp_path):
+    for split in ("train", "test"):
+        write_scenes(tmp_path / split, "images/{stem}.jpg", scenes={"": SCENES[split]})
+        write_json(tmp_path / split / "annotations/instances_Train.json", coco_document(SCENES[split]))
+    sizes = {name: len(split) for name, split in read_dataset(tmp_path).splits.items()}
+    assert sizes == {"train": len(SCENES["train"]), "test": len(SCENES["test"])}
