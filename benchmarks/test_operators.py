@@ -13,7 +13,8 @@ from benchmarks.agreement import PEER_SLACK, assert_agree
 from benchmarks.cases import HEADLINE, SWEEP
 from fastdet import _native
 
-WARM_UP_CALLS, WARM_UP_SECONDS = 10, 0.1
+WARM_UP_CALLS = 10
+WARM_UP_SECONDS = {"headline": 1.0, "sweep": 0.1}
 NMS_PEERS = {
     "OpenVINO": cpu_peers.openvino_nms,
     "ONNX Runtime": cpu_peers.onnxruntime_nms,
@@ -110,9 +111,17 @@ def checked_entrant(case, name, stack):
     return entrant
 
 
-def warm_up(entrant):
-    """Let the allocator and the threads settle, at little cost for a slow entrant."""
-    deadline = time.perf_counter() + WARM_UP_SECONDS
+@pytest.fixture(scope="module", autouse=True)
+def _spread_threads():
+    """New threads can share one core for a second or so, and until they part every parallel call waits for a tick."""
+    values, deadline = torch.zeros(1 << 20), time.perf_counter() + 3
+    while time.perf_counter() < deadline:
+        values.neg_()
+
+
+def warm_up(entrant, seconds):
+    """Let threads and memory settle: a virtual machine can take several calls to back a large output with pages."""
+    deadline = time.perf_counter() + seconds
     for _ in range(WARM_UP_CALLS):
         if time.perf_counter() < deadline:
             entrant.call()
@@ -124,7 +133,7 @@ def measure(benchmark, record, section, case, name):
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(case.threads)
         entrant = checked_entrant(case, name, stack)
-        warm_up(entrant)
+        warm_up(entrant, WARM_UP_SECONDS[section])
         benchmark.group = case.name
         benchmark(entrant.call)
     if benchmark.stats:
