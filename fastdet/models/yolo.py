@@ -108,7 +108,10 @@ class YOLOv1(Detector):
         layers = leaky_conv(features.channels, width, 3, stride)
         if (features.side - 1) // stride + 1 != self.grid_size:
             layers.append(nn.Upsample((self.grid_size, self.grid_size), mode="bilinear"))
-        return nn.Sequential(*layers, *leaky_conv(width, width, 3), nn.Conv2d(width, self._slots, 1))
+        layers += leaky_conv(width, width, 3)
+        # The outputs must be precise within 0..1, and small inputs keep each optimiser step from jolting them.
+        nn.init.constant_(layers[-2].get_parameter("weight"), 0.25)
+        return nn.Sequential(*layers, nn.Conv2d(width, self._slots, 1))
 
     def _predict(self, images: Tensor) -> Tensor:
         values: Tensor = self.head(self.backbone(images)[-1])

@@ -1,8 +1,11 @@
 """What each recipe puts in the settings that the user left open, and what those settings mean."""
 
 import math
+import statistics
 from dataclasses import replace
 from typing import Any
+
+from torch import nn
 
 from fastdet.data import Augmentation, SSDAugmentation, YoloAugmentation
 from fastdet.training.settings import Settings
@@ -19,6 +22,8 @@ AUGMENTATIONS: dict[str | None, Augmentation | None] = {
 
 _DROPS = {"ssd300": (2 / 3, 5 / 6), "yolov1": (75 / 135, 105 / 135)}
 _LOWEST_RATE = 0.01  # of the peak, where the warm-up starts and the cosine ends
+_RATE_PER_WEIGHT = 0.015
+_RATE_WITHOUT_BATCH_NORM = 2e-4
 _LARGE_SET = 2_000  # images; from here on a GPU's larger batch still leaves plenty of steps
 _SHORT_RUN = 200_000  # images seen; up to here a model lacks time more than it overfits
 
@@ -52,43 +57,68 @@ _PAPERS: dict[str, dict[str, Any]] = {
 }
 
 
-def apply_recipe(settings: Settings, *, images: int, gpus: int, processes: int, is_pretrained: bool) -> Settings:
-    """`settings` with every open choice made. Its `model` and `backbone` must be known."""
+def apply_recipe(
+    settings: Settings, *, images: int, gpus: int, processes: int, pretrained: nn.Module | None
+) -> Settings:
+    """`settings` with every open choice made. `pretrained` is the backbone, unless its weights are random."""
     if settings.recipe == "paper":
         recipe = _PAPER_BASE | _PAPERS[str(settings.model)]
     else:
-        recipe = _default_recipe(settings, images, gpus, processes, is_pretrained)
+        recipe = _default_recipe(settings, images, gpus, processes, pretrained)
     if settings.minutes is not None:
         del recipe["epochs"]
     recipe["batch_size"] = min(recipe["batch_size"], max(images, 2 * processes))
     return replace(settings, **{name: value for name, value in recipe.items() if getattr(settings, name) is None})
 
 
-def _default_recipe(settings: Settings, images: int, gpus: int, processes: int, is_pretrained: bool) -> dict[str, Any]:
+def _default_recipe(
+    settings: Settings, images: int, gpus: int, processes: int, pretrained: nn.Module | None
+) -> dict[str, Any]:
     epochs = settings.epochs or min(max(16_000 // images, 50), 500)
     rough_speed = 1_000 * gpus or 40  # images per second
     images_seen = epochs * images if settings.minutes is None else settings.minutes * 60 * rough_speed
     is_short = images_seen <= _SHORT_RUN
-    lacks_norms = settings.backbone == "vgg16" or settings.head == "fc"
+    is_vgg, is_sgd = settings.backbone == "vgg16", settings.optimizer == "sgd"
+    # Layers without batch norm bear lower rates, above all deep or wide ones that start from random weights.
+    if settings.head == "fc" or (is_vgg and pretrained is None):
+        adam_rate = 3e-4
+    else:
+        adam_rate = 1e-3 if is_vgg else 2e-3
+    if gpus:
+        batch_size = 32 if images >= _LARGE_SET else 8
+    else:
+        batch_size = 4 if is_vgg else 8  # VGG has time for few steps, and no batch norm to need a larger batch
     return {
         "epochs": epochs,
-        "batch_size": processes * (32 if gpus and images >= _LARGE_SET else 8),
+        "batch_size": processes * batch_size,
         "optimizer": "adamw",
-        "learning_rate": (3e-4 if lacks_norms else 2e-3) * (10 if settings.optimizer == "sgd" else 1),
-        "backbone_rate": 0.5 if is_pretrained else 1.0,
+        "learning_rate": adam_rate * (10 if is_sgd else 1),
+        "backbone_rate": 1.0 if pretrained is None or is_sgd else round(_fine_tuning_rate(pretrained) / adam_rate, 3),
         "momentum": 0.9,
-        "weight_decay": 5e-4 if settings.optimizer == "sgd" else 0.05,
+        "weight_decay": 5e-4 if is_sgd else 0.05,
         "schedule": "cosine",
         "warmup": 0.05,
         "clip_value": 0.0,
         "clip_norm": 0.0,
-        "localization_weight": 1.0,
+        "localization_weight": 0.4 if settings.model == "yolov1" else 1.0,  # YOLO's loss has a factor of 5 already
         "augmentation": "gentle" if is_short else "ssd",
-        "freeze": 4 if is_pretrained and is_short else 0,
+        "freeze": 4 if pretrained is not None and is_short else 0,
         "average": True,
         "fit_priors": True,
         "background_start": True,
     }
+
+
+def _fine_tuning_rate(backbone: nn.Module) -> float:
+    """AdamW's rate for a pretrained backbone.
+
+    Under batch norm a weight's scale means nothing, and differs widely between checkpoints, while AdamW's steps have
+    the rate's size. So there the rate follows the weights.
+    """
+    if not any(isinstance(module, nn.BatchNorm2d) for module in backbone.modules()):
+        return _RATE_WITHOUT_BATCH_NORM
+    sizes = [float(weight.detach().square().mean().sqrt()) for weight in backbone.parameters() if weight.ndim > 1]
+    return _RATE_PER_WEIGHT * statistics.median(sizes)
 
 
 def rate_factor(settings: Settings, progress: float) -> float:

@@ -67,8 +67,6 @@ def _read_splits(data: str | os.PathLike[str], settings: Settings, reporter: Rep
         reporter.say(f"`fastdet check` lists all {len(dataset.problems):,} problems.")
     if note:
         reporter.say(f"Note: {note}.")
-    if train.ignore.all():
-        raise FastdetError(f"{data}: the training images have no objects to learn from")
     if val.ignore.all():
         reporter.say("Note: the validation images have no objects, so AP is 0 and the last model is kept.")
     return train, val
@@ -79,7 +77,8 @@ def _new_model(settings: Settings, train: Split, team: Team) -> tuple[Detector, 
         train = train.with_classes(read_class_names(settings.classes))
     model, settings, is_pretrained, is_detector = initial_model(settings, train.classes)
     gpus = 0 if team.device.type == "cpu" else team.size
-    settings = apply_recipe(settings, images=len(train), gpus=gpus, processes=team.size, is_pretrained=is_pretrained)
+    pretrained = model.backbone if is_pretrained else None
+    settings = apply_recipe(settings, images=len(train), gpus=gpus, processes=team.size, pretrained=pretrained)
     if settings.fit_priors and isinstance(model, SSD300) and not is_detector:
         model.fit_priors(torch.from_numpy(train.normalized_boxes[~train.ignore]))
     if settings.background_start and not is_detector:

@@ -11,9 +11,7 @@ from fastdet.models.vgg import SEQUENTIAL_INDICES
 from python_tests.models.small import TIMM_BACKBONE, random_images
 
 
-@pytest.mark.parametrize(
-    "name", ["test_efficientnet", "test_convnext", "test_vit", "test_mambaout", "hrnet_w18_small"]
-)
+@pytest.mark.parametrize("name", ["test_efficientnet", "test_convnext", "test_vit", "test_mambaout", "hrnet_w18_small"])
 def test_timm_families_work_in_both_detectors(name):
     ssd, yolo = SSD300(2, name), YOLOv1(2, name, input_size=64, grid_size=2)
     ssd.freeze(4)

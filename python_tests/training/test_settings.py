@@ -5,16 +5,19 @@ from dataclasses import fields
 from pathlib import Path
 
 import pytest
+from torch import nn
 
 import fastdet
 from fastdet.errors import FastdetError
 from fastdet.training import Settings
 from fastdet.training.recipes import apply_recipe, rate_factor
 
+PLAIN = nn.Conv2d(1, 1, 1)
 
-def resolved(images=10_000, gpus=0, is_pretrained=True, **settings):
+
+def resolved(images=10_000, gpus=0, pretrained=PLAIN, **settings):
     settings = Settings(**({"model": "ssd300", "backbone": "vgg16"} | settings))
-    return apply_recipe(settings, images=images, gpus=gpus, processes=max(gpus, 1), is_pretrained=is_pretrained)
+    return apply_recipe(settings, images=images, gpus=gpus, processes=max(gpus, 1), pretrained=pretrained)
 
 
 @pytest.mark.parametrize(
@@ -70,9 +73,17 @@ def test_the_cosine_warms_up_then_cools():
     assert [rate_factor(settings, at) for at in (0, 0.1, 0.2, 0.6, 1)] == pytest.approx([0.01, 0.505, 1, 0.505, 0.01])
 
 
+@pytest.mark.parametrize(("size", "has_norm", "rate"), [(0.2, True, 3e-3), (0.02, True, 3e-4), (0.2, False, 2e-4)])
+def test_a_backbones_rate_follows_its_weights_under_batch_norm(size, has_norm, rate):
+    backbone = nn.Sequential(nn.Conv2d(2, 2, 3), nn.BatchNorm2d(2) if has_norm else nn.GroupNorm(1, 2))
+    nn.init.constant_(backbone[0].weight, -size)
+    settings = resolved(backbone="any", pretrained=backbone)
+    assert settings.learning_rate * settings.backbone_rate == pytest.approx(rate)
+
+
 def test_the_default_recipe_follows_the_run():
     short, long = resolved(images=200), resolved(images=100_000, gpus=2)
     assert (short.augmentation, short.freeze) == ("gentle", 4)
     assert (long.augmentation, long.freeze, long.batch_size) == ("ssd", 0, 64)
-    assert resolved(images=200, is_pretrained=False).freeze == 0
+    assert resolved(images=200, pretrained=None).freeze == 0
     assert resolved(images=3).batch_size == 3
