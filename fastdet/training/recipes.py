@@ -80,14 +80,12 @@ def _default_recipe(
     is_short = images_seen <= _SHORT_RUN
     is_vgg, is_sgd = settings.backbone == "vgg16", settings.optimizer == "sgd"
     # Layers without batch norm bear lower rates, above all deep or wide ones that start from random weights.
+    adam_rate = 1e-3 if is_vgg else 2e-3
     if settings.head == "fc" or (is_vgg and pretrained is None):
         adam_rate = 3e-4
-    else:
-        adam_rate = 1e-3 if is_vgg else 2e-3
-    if gpus:
-        batch_size = 32 if images >= _LARGE_SET else 8
-    else:
-        batch_size = 4 if is_vgg else 8  # VGG has time for few steps, and no batch norm to need a larger batch
+    batch_size = 32 if gpus and images >= _LARGE_SET else 8
+    if is_vgg and not gpus:
+        batch_size = 4  # there is time for few steps, and no batch norm that needs more images
     return {
         "epochs": epochs,
         "batch_size": processes * batch_size,

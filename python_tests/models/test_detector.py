@@ -31,6 +31,8 @@ def test_images_of_another_size_are_refused(model):
 def test_candidates_are_what_detect_chooses_from(model):
     with torch.no_grad():
         outputs = model(random_images(model))
+        if isinstance(model, fastdet.YOLOv1):
+            outputs = outputs.abs()  # an untrained grid's confidences may all be negative
         options = {"score_threshold": 0.0, "max_detections": 5}
         found = model.detect(outputs, **options)
         assert found.counts.min() > 0
