@@ -18,7 +18,7 @@ import fastdet
 from benchmarks.stopwatch import Finished
 from benchmarks.test_loading import torchvision_loader
 from fastdet import hardware
-from fastdet.data import read_dataset
+from fastdet.data import DetectionDataset, read_dataset
 
 SCORE_THRESHOLD = 0.01
 LEARNING_RATE = 1e-4
@@ -73,13 +73,13 @@ class Job:
     def _images(self, batch):
         return batch.to(self.device, non_blocking=True) / 255
 
-    def train_torchvision(self, data, watch, tuned):
+    def train_torchvision(self, data, watch, tuned, loader=torchvision_loader):
         split = read_dataset(data).splits["train"]
         model = self._torchvision_model(len(split.classes), tuned).train()
         optimizer = torch.optim.SGD(model.parameters(), LEARNING_RATE, momentum=0.9, weight_decay=5e-4, fused=tuned)
         with suppress(Finished):
             keys = itertools.cycle(range(len(split)))
-            for images, boxes, labels, counts in self._batches(torchvision_loader(split), keys):
+            for images, boxes, labels, counts in self._batches(loader(split), keys):
                 boxes, labels = (tensor.to(self.device, non_blocking=True) for tensor in (boxes, labels + 1))
                 targets = [
                     {"boxes": b, "labels": n} for b, n in zip(boxes.split(counts), labels.split(counts), strict=True)
@@ -154,6 +154,17 @@ class Job:
         evaluation = COCOeval(coco, coco.loadRes(results), "bbox")
         evaluation.evaluate()
         evaluation.accumulate()
+
+
+def borrowed_loader(split):
+    """fastdet's loading in torchvision's form, to compare the rest of a step alone."""
+    dataset = DetectionDataset(split, SIDE, "ssd")
+
+    def load(index):
+        image, boxes, labels = dataset[index]
+        return image, boxes * SIDE, labels
+
+    return load
 
 
 class Loaded(torch.utils.data.Dataset):

@@ -25,6 +25,9 @@ def colour_detector():
     average.weight.zero_()[..., 2:14, 2:14] = torch.eye(3)[:, :, None, None] / 12**2  # resizing blurs the edges
     for layer in identities:
         nn.init.dirac_(layer.weight)
+    for layer in model.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.reset_parameters()
     weights = last.weight.zero_()[..., 0, 0]
     weights[0, 0] = weights[1, 1] = 1
     weights[5:, 2] = 0.5**0.5 - 0.5

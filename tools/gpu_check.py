@@ -19,6 +19,7 @@ def parts(backends: str, out: Path, workers: int) -> dict[str, list[Command]]:
     configure = ["cmake", "-G", "Ninja", "-B", BUILD, f"-DPython_EXECUTABLE={sys.executable}"]
     chosen = ["--backends", backends]
     suite = [*PYTEST, "python_tests/ops", *chosen, "--ignore=python_tests/ops/test_gpu.py", f"-n{workers}"]
+    suite += ["--dist=worksteal", "-p", "no:benchmark"]
     benchmarks = ["env", f"FASTDET_BENCH_RESULTS={out}", sys.executable, "-m", "pytest", "-q", "--tb=short"]
 
     def sanitized(tool: str, *selection: str) -> Command:

@@ -60,13 +60,14 @@ def replay(results):
 
 
 def models(results):
-    def cells(name, speed):
-        ratio, idle = speed["fastdet"] / speed["torchvision"], results["idle share"][name]
-        both = (f"{figure(speed[library])} ({idle[library]:.0%} idle)" for library in ("fastdet", "torchvision"))
-        return f"`{name}`", *both, times(ratio), goal_text(ratio, MODEL_GOALS[name])
+    def cells(name, library):
+        speed, ratio = speeds[name][library], speeds[name]["fastdet"] / speeds[name][library]
+        verdict = ("", "") if library == "fastdet" else (times(ratio), goal_text(ratio, MODEL_GOALS[name]))
+        return f"`{name}`", library, figure(speed), f"{results['idle share'][name][library]:.0%}", *verdict
 
-    rows = [cells(*item) for item in results["images per second"].items()]
-    return table(["Images per second", "fastdet", "torchvision", "Ratio", "Goal"], rows)
+    speeds = results["images per second"]
+    rows = [cells(name, library) for name, row in speeds.items() for library in row]
+    return table(["Job", "Library", "Images per second", "GPU idle", "Ratio", "Goal"], rows)
 
 
 def main():

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from benchmarks.inputs import real_data
-from benchmarks.models import Job
+from benchmarks.models import Job, borrowed_loader
 from benchmarks.stopwatch import Stopwatch
 from fastdet.hardware import usable_cores
 
@@ -29,6 +29,7 @@ def test_train_and_predict(timed, tmp_path):
     bccd = real_data("bccd")
     timed("train", "fastdet", lambda watch: JOB.train_fastdet(bccd, watch, tmp_path / "run"))
     model = timed("train", "torchvision", lambda watch: JOB.train_torchvision(bccd, watch, tuned=True))
+    timed("train", "torchvision, our loader", lambda watch: JOB.train_torchvision(bccd, watch, True, borrowed_loader))
     torch.save(model.state_dict(), weights := tmp_path / "weights.pth")
     paths = sorted((bccd / "JPEGImages").iterdir())
     timed("predict", "fastdet", lambda watch: JOB.predict_fastdet(weights, paths, watch))

@@ -90,7 +90,7 @@ def resize_image(image: Pixels, size: int | tuple[int, int]) -> Pixels:
     if width >= image.shape[1] and height >= image.shape[0]:
         return np.asarray(cv2.resize(image, (width, height), interpolation=cv2.INTER_LINEAR))
     # OpenCV's only filter that does not alias, INTER_AREA, takes several times as long as this one.
-    batch = torch.from_numpy(np.require(image, requirements=("C", "W"))).unsqueeze(0).permute(0, 3, 1, 2)
+    batch = torch.from_numpy(np.require(image, requirements=("C", "W")).reshape(1, *image.shape).transpose(0, 3, 1, 2))
     resized = torch.nn.functional.interpolate(batch, (height, width), mode="bilinear", antialias=True)
     return np.ascontiguousarray(resized.numpy()[0].transpose(1, 2, 0))
 

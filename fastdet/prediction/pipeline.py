@@ -5,7 +5,7 @@ is pinned memory. Only a few batches exist at once, so memory does not grow with
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import NamedTuple, TypeVar
@@ -74,7 +74,7 @@ def detect_frames(
     batch_size: int,
     device: torch.device,
     on_error: ErrorHandler,
-) -> Iterator[tuple[Frame, Size, dict[str, Tensor]]]:
+) -> Generator[tuple[Frame, Size, dict[str, Tensor]]]:
     """Each readable frame in order, with its width and height, and what `detect` found in it, in its pixels."""
     on_gpu = device.type == "cuda"
     with thread_pool() as pool:

@@ -33,10 +33,11 @@ def to_pixels(detections: Detections, sizes: Sequence[Sequence[int]] | Tensor) -
     """
     scale = torch.as_tensor(sizes, device="cpu").reshape(-1, 1, 2).repeat(1, 1, 2)
     pixels = clip_to_image(detections.boxes.cpu()) * scale
+    columns = {"boxes": pixels, "scores": detections.scores, "labels": detections.labels}
+    # Every torch call gives up the GIL and queues for it behind the decoding threads; numpy's small copies do not.
+    arrays = {name: column.numpy(force=True) for name, column in columns.items()}
     # Copies, so that a kept result holds neither its batch's padding nor pinned memory.
     return [
-        {"boxes": boxes[:count].clone(), "scores": scores[:count].clone(), "labels": labels[:count].clone()}
-        for boxes, scores, labels, count in zip(
-            pixels, detections.scores.cpu(), detections.labels.cpu(), detections.counts.tolist(), strict=True
-        )
+        {name: torch.from_numpy(array[image, :count].copy()) for name, array in arrays.items()}
+        for image, count in enumerate(detections.counts.tolist())
     ]

@@ -2,7 +2,8 @@
 
 import copy
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -81,11 +82,12 @@ class Predictor:
 
     def stream(self, source: Source | Iterable[Source], on_error: ErrorHandler = raise_error) -> Iterator[Prediction]:
         """Predictions in order, in constant memory. With `on_error`, an unreadable file goes to it and is skipped."""
-        return (prediction for _, prediction in self.stream_with_frames(source, on_error))
+        with closing(self.stream_with_frames(source, on_error)) as results:
+            yield from (prediction for _, prediction in results)
 
     def stream_with_frames(
         self, source: Source | Iterable[Source], on_error: ErrorHandler = raise_error
-    ) -> Iterator[tuple[Frame, Prediction]]:
+    ) -> Generator[tuple[Frame, Prediction]]:
         """As `stream`, with each prediction's frame, whose `read()` gives the RGB pixels to draw on."""
         results = detect_frames(
             frames_of(source, on_error),
@@ -95,10 +97,13 @@ class Predictor:
             device=self.device,
             on_error=on_error,
         )
-        for frame, size, found in results:
-            names = [self.classes[label] for label in found["labels"].tolist()]
-            capped = len(names) == self._options["max_detections"]
-            yield frame, Prediction(**found, names=names, size=size, path=frame.path, frame=frame.number, capped=capped)
+        # Early Python 3.12 keeps a closed generator's locals, and with them the decoding threads.
+        with closing(results):
+            for frame, size, found in results:
+                names = [self.classes[label] for label in found["labels"].tolist()]
+                capped = len(names) == self._options["max_detections"]
+                own = Prediction(**found, names=names, size=size, path=frame.path, frame=frame.number, capped=capped)
+                yield frame, own
 
     def _detect(self, images: Tensor) -> Detections:
         try:
