@@ -18,6 +18,10 @@ lint: $(VENV)/extra-dev
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(FORMATTED)
 
+bench: $(VENV)/built $(VENV)/extra-dev $(VENV)/extra-bench
+	$(BIN)/pytest benchmarks/test_operators.py benchmarks/test_footprint.py benchmarks/test_models.py
+	$(BIN)/python -m benchmarks.report
+
 # Offline, with the Python that is already installed. PARTS picks some; see tools/gpu_check.py --help.
 gpu-check:
 	$(PYTHON) tools/gpu_check.py $(PARTS)

@@ -122,6 +122,22 @@ def start_up(results):
     return table(["Step", "ms"], [(name, milliseconds(row["seconds"])) for name, row in results["start-up"].items()])
 
 
+def models(results):
+    def cells(name, row):
+        peers = (f"{figure(row[peer])} ({times(row['fastdet'] / row[peer])})" for peer in peer_names)
+        return job(name), figure(row["fastdet"]), *peers
+
+    peer_names = ("torchvision", "torchvision tuned")
+    rows = [cells(*item) for item in results["images per second"].items()]
+    return table(["Images per second", "fastdet", *peer_names], rows)
+
+
+def phases(results):
+    names = ("loading", "forward", "loss", "backward", "optimiser")
+    rows = [(name, *(milliseconds(row[phase]) for phase in names)) for name, row in results["phases"].items()]
+    return table(["ms per training step", *names], rows)
+
+
 def draw_chart(results, path):
     rows = [results["headline"][name] for name in CHARTED]
     chart = Figure(figsize=(8.4, 4.8), layout="constrained")
@@ -157,7 +173,7 @@ def main():
     results = json.loads((RESULTS / "cpu.json").read_text())
     path = DOCS / "performance.md"
     page = path.read_text()
-    for block in (setting, headline, sweep, memory, start_up):
+    for block in (setting, headline, sweep, memory, start_up, models, phases):
         page = replace_block(page, f"cpu {block.__name__}", block(results))
     path.write_text(page)
     draw_chart(results, DOCS / "speed.svg")

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -13,6 +12,7 @@ import torch
 from torchvision import io, tv_tensors
 from torchvision.transforms import v2
 
+from benchmarks.inputs import real_data
 from fastdet.data import DetectionDataset, read_dataset
 
 WIDTH, HEIGHT, CLASSES = 640, 480, 80
@@ -20,9 +20,7 @@ WIDTH, HEIGHT, CLASSES = 640, 480, 80
 
 @pytest.fixture(scope="module")
 def bccd():
-    if "FASTDET_TEST_DATA" not in os.environ:
-        pytest.skip("FASTDET_TEST_DATA is not set")
-    return read_dataset(Path(os.environ["FASTDET_TEST_DATA"]) / "bccd").splits["train"]
+    return read_dataset(real_data("bccd")).splits["train"]
 
 
 @pytest.fixture
