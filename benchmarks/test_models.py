@@ -16,6 +16,7 @@ from benchmarks.inputs import real_data
 from benchmarks.models import Job
 from benchmarks.stopwatch import Stopwatch
 from fastdet.data import read_dataset
+from fastdet.hardware import keep_freed_memory
 from fastdet.models import load_model, save_model
 
 BATCH = 8
@@ -58,6 +59,7 @@ def predict(entrant, weights, data):
     job, watch = Job("cpu", "vgg16", BATCH, workers=0), Stopwatch("cpu", *STEPS["vgg16"])
     paths = sorted((data / "JPEGImages").iterdir())
     if entrant == "fastdet":
+        keep_freed_memory()  # as `fastdet predict` does
         job.predict_fastdet(weights / "fastdet", paths, watch)
     else:
         job.predict_torchvision(weights / "torchvision", paths, watch, tuned="tuned" in entrant)
@@ -67,6 +69,7 @@ def predict(entrant, weights, data):
 def evaluate(entrant, weights, data):
     images, started = len(read_dataset(data).splits["test"]), time.perf_counter()
     if entrant == "fastdet":
+        keep_freed_memory()  # as `fastdet eval` does
         fastdet.evaluate(weights / "fastdet", data, "test", device="cpu")
     else:
         Job("cpu", "vgg16", BATCH, workers=0).evaluate_torchvision(weights / "torchvision", data, "tuned" in entrant)
