@@ -21,6 +21,7 @@ from fastdet.models import load_model, save_model
 
 BATCH = 8
 STEPS = {"vgg16": (2, 3), "resnet18": (3, 20)}  # to warm up, and measured
+PREDICTED_BATCHES = (4, 12)
 entrants = pytest.mark.parametrize("entrant", ["fastdet", "torchvision tuned", "torchvision"])
 
 
@@ -56,7 +57,7 @@ def train(entrant, backbone, data, out):
 
 
 def predict(entrant, weights, data):
-    job, watch = Job("cpu", "vgg16", BATCH, workers=0), Stopwatch("cpu", *STEPS["vgg16"])
+    job, watch = Job("cpu", "vgg16", BATCH, workers=0), Stopwatch("cpu", *PREDICTED_BATCHES)
     paths = sorted((data / "JPEGImages").iterdir())
     if entrant == "fastdet":
         keep_freed_memory()  # as `fastdet predict` does
