@@ -34,6 +34,14 @@ fastdet.train(*sys.argv[1:3], **json.loads(sys.argv[3]))
 """
 
 
+@pytest.fixture(autouse=True)
+def _usual_interrupts():
+    """A shell starts background jobs with Ctrl-C ignored."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
 def figures(result):
     return [(row.epoch, row.train_loss, row.val_loss, row.learning_rate, row.ap) for row in result.history]
 
