@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fastdet.errors import FastdetError
 from fastdet.hardware import choose_device, usable_cores
 
 
@@ -48,6 +49,33 @@ class Team:
             for tensor in tensors:
                 dist.broadcast(tensor, 0)
 
+    @contextmanager
+    def refusing_together(self) -> Iterator[None]:
+        """If the block raises a `FastdetError` in any process, it does in all, so that none waits for the others."""
+        try:
+            yield
+        except FastdetError as error:
+            self._share(str(error))
+            raise
+        if message := self._share(""):
+            raise FastdetError(message)
+
+    def _share(self, message: str) -> str:
+        """The message of the last process that has one."""
+        (sender,) = self.highest(self.rank if message else -1)
+        own = os.fsencode(message) if self.rank == sender else b""
+        (length,) = self.highest(len(own))
+        return os.fsdecode(bytes(map(int, self.highest(*own.ljust(int(length), b"\0"))))) if length else ""
+
+
+def is_alone() -> bool:
+    """Whether there is no team to join."""
+    return not _is_joined() and int(os.environ.get("WORLD_SIZE", 1)) == 1
+
+
+def _is_joined() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
 
 @contextmanager
 def join_team(device_name: str) -> Iterator[Team]:
@@ -57,10 +85,10 @@ def join_team(device_name: str) -> Iterator[Team]:
         if device.index is None:
             device = choose_device(f"cuda:{os.environ.get('LOCAL_RANK', torch.cuda.current_device())}")
         torch.cuda.set_device(device)
-    is_joined = dist.is_available() and dist.is_initialized()
-    if not is_joined and int(os.environ.get("WORLD_SIZE", 1)) == 1:
+    if is_alone():
         yield Team(device)
         return
+    is_joined = _is_joined()
     if not is_joined:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     yield Team(device, dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo"))

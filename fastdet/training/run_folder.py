@@ -4,6 +4,7 @@ import csv
 import json
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, astuple, fields, replace
 from pathlib import Path
 from typing import Any
@@ -35,8 +36,6 @@ class RunFolder:
 
     def settings_for(self, asked: Settings) -> Settings:
         """The settings to train with: `asked`, or when resuming, the saved ones. Refuses to harm an existing run."""
-        if self.path.exists() and not self.path.is_dir():
-            raise FastdetError(f"{self.path} is a file; the run needs a folder")
         if asked.overwrite or not self._files():
             return asked
         if not asked.resume:
@@ -44,10 +43,7 @@ class RunFolder:
                 f"{self.path} already holds a run. Go on with it (--resume), replace it (--overwrite), or choose "
                 "another folder."
             )
-        try:
-            saved = Settings(**json.loads(self.settings.read_bytes())["settings"])
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise FastdetError(f"Cannot resume: {self.settings} is missing or damaged ({error})") from error
+        saved = self._saved_settings()
         changes = {name: value for name, value in asked.given().items() if value != getattr(saved, name)}
         if fixed := [name for name in changes if name not in _OF_THIS_CALL + _CHANGEABLE]:
             differences = ", ".join(f"{name}={getattr(saved, name)} (not {changes[name]})" for name in fixed)
@@ -56,10 +52,22 @@ class RunFolder:
             changes |= {"epochs": asked.epochs, "minutes": asked.minutes}
         return replace(saved, **(changes | {name: getattr(asked, name) for name in _OF_THIS_CALL}))
 
-    def prepare(self, settings: Settings, data: str | os.PathLike[str]) -> None:
-        """Make the folder, clear it if so asked, and record the settings. Files that are not a run's stay."""
+    def _saved_settings(self) -> Settings:
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
+            return Settings(**json.loads(self.settings.read_bytes())["settings"])
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise FastdetError(f"Cannot resume: {self.settings} is missing or damaged ({error})") from error
+
+    def device_for(self, asked: Settings) -> str:
+        """The device that `settings_for` will name. A team needs it to meet, before it can agree on anything."""
+        if asked.resume and "device" not in asked.given():
+            with suppress(FastdetError):
+                return self._saved_settings().device
+        return asked.device
+
+    def prepare(self, settings: Settings, data: str | os.PathLike[str]) -> None:
+        """Clear the folder if so asked, and record the settings. Files that are not a run's stay."""
+        try:
             for path in self._files() if settings.overwrite else []:
                 path.unlink()
         except OSError as error:

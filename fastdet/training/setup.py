@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 import torch
@@ -14,12 +14,13 @@ from fastdet.models import SSD300, Detector
 from fastdet.models.model_file import build
 from fastdet.models.tensor_files import TensorFile
 from fastdet.training.batches import default_workers
+from fastdet.training.folder_lock import lock_folder
 from fastdet.training.history import TrainingResult
 from fastdet.training.initial_model import initial_model
 from fastdet.training.learner import Learner
 from fastdet.training.loop import Loop
 from fastdet.training.position import Position
-from fastdet.training.processes import Team, join_team
+from fastdet.training.processes import Team, is_alone, join_team
 from fastdet.training.recipes import apply_recipe
 from fastdet.training.reporter import Reporter
 from fastdet.training.run_folder import RunFolder
@@ -32,10 +33,10 @@ def run_training(
     data: str | os.PathLike[str], out: str | os.PathLike[str], asked: Settings, started: float
 ) -> TrainingResult:
     run = RunFolder(out)
-    settings = run.settings_for(asked)
-    state = run.read_state() if settings.resume else None
-    with join_team(settings.device) as team:
-        reporter = Reporter(settings.progress and team.is_writer)
+    with _claim(run, asked) as (team, reporter):
+        with team.refusing_together():
+            settings = run.settings_for(asked)
+            state = run.read_state() if settings.resume else None
         train, val = _read_splits(data, settings, reporter)
         torch.manual_seed(settings.seed)
         if state is None:
@@ -56,6 +57,22 @@ def run_training(
         reporter.say(_summary(settings, learner, splits, team))
         with _tuned_machine(team, settings.workers or 0):
             return Loop(learner, position, splits, settings, run, team, reporter).run(started)
+
+
+@contextmanager
+def _claim(run: RunFolder, asked: Settings) -> Iterator[tuple[Team, Reporter]]:
+    """Join the team, with the folder locked by its writer."""
+    with ExitStack() as held:
+        # Alone, a refusal needs no device, which the folder's owner may well have filled.
+        is_locked = held.enter_context(lock_folder(run.path)) if is_alone() else None
+        team = held.enter_context(join_team(run.device_for(asked)))
+        with team.refusing_together():
+            if is_locked is None and team.is_writer:
+                is_locked = held.enter_context(lock_folder(run.path))
+        reporter = Reporter(asked.progress and team.is_writer)
+        if not is_locked:
+            reporter.say(f"Note: the file system has no locks, so nothing keeps a second training out of {run.path}.")
+        yield team, reporter
 
 
 def _read_splits(data: str | os.PathLike[str], settings: Settings, reporter: Reporter) -> tuple[Split, Split]:

@@ -37,6 +37,10 @@ def small_settings(folder):
     return {"model": "yolov1", "backbone": str(folder / "body.yaml"), "batch_size": 4, **shape, **machine}
 
 
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
 def tensors_of(run):
     """The best model, and the last weights with their average and optimiser state."""
     return {name: load_file(run / f"{name}.safetensors") for name in ("model", "state")}

@@ -8,6 +8,7 @@ import torch
 
 import fastdet
 from fastdet.data import read_dataset
+from fastdet.errors import FastdetError
 from fastdet.models import load_model
 from fastdet.training import Settings
 from fastdet.training.learner import Learner
@@ -46,11 +47,19 @@ def validations(team, data, run):
     return [list(Validator(part, model.input_size, 1, 0, team)(model, torch.float32, 1.0)) for part in parts]
 
 
+def refusal(data, run, settings):
+    try:
+        fastdet.train(data, run, epochs=1, **settings)
+    except FastdetError as error:
+        return str(error)
+
+
 if __name__ == "__main__":
     data, folder, settings = sys.argv[1], Path(sys.argv[2]), json.loads(sys.argv[3])
     with join_team("cpu") as team:
+        refused = refusal(data, folder / "tâken", settings)
         fastdet.train(data, folder / "run", epochs=20, **settings)
         result = fastdet.train(data, folder / "run", epochs=21, resume=True, **settings)
         fastdet.train(data, folder / "timed", minutes=0.05, **settings)
         report = {"gradients": gradients(team), "validations": validations(team, data, folder / "run"), "ap": result.ap}
-        torch.save(report, folder / f"{team.rank}.pt")
+        torch.save(report | {"refusal": refused}, folder / f"{team.rank}.pt")

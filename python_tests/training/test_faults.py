@@ -9,11 +9,7 @@ import torch
 from fastdet.errors import FastdetError
 from fastdet.models import load_model
 from fastdet.training import loop
-from python_tests.training.small import STEPS_PER_EPOCH, tensors_of, write_squares
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+from python_tests.training.small import STEPS_PER_EPOCH, contents, tensors_of, write_squares
 
 
 def test_a_run_is_replaced_only_when_asked(train, run):

@@ -7,6 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from fastdet.models.model_file import read_notes
+from fastdet.training.folder_lock import lock_folder
 from fastdet.training.processes import Team
 from python_tests.training import team_member
 
@@ -19,7 +20,8 @@ def folder(tmp_path_factory, squares, small):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     settings = json.dumps(small | {"learning_rate": 0.01})
     command = [*torchrun, "--nproc-per-node=2", "-m", team_member.__name__, squares, folder, settings]
-    subprocess.run(command, check=True, timeout=600)
+    with lock_folder(folder / "tâken"):
+        subprocess.run(command, check=True, timeout=600)
     return folder
 
 
@@ -45,3 +47,7 @@ def test_the_team_writes_one_run_and_resumes_it(reports, folder):
     assert [report["ap"] for report in reports] == [read_notes(folder / "run")["ap"]] * 2
     assert len((folder / "run" / "log.csv").read_text().splitlines()) == 1 + 21
     assert (folder / "timed" / "model.safetensors").exists()
+
+
+def test_a_folder_in_use_is_refused_by_every_process(reports):
+    assert all("tâken is in use by another training" in report["refusal"] for report in reports)

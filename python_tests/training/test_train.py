@@ -125,5 +125,5 @@ def test_validation_can_be_spaced_out(train):
 )
 def test_a_run_that_cannot_start_leaves_nothing(train, run, settings, message):
     with pytest.raises(FastdetError, match=message):
-        train(**settings)
+        train(run / "deep" / "inside", **settings)
     assert not run.exists()
