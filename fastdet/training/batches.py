@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 from fastdet.data import DetectionDataset, collate
 from fastdet.errors import FastdetError
 from fastdet.training.processes import Team
+from fastdet.training.settings import Settings
 
 Batch = tuple[Tensor, Tensor, Tensor]
 Key = int | tuple[int, int]
@@ -39,7 +40,10 @@ def training_keys(images: int, batch_size: int, seed: int, first_step: int, team
         yield batch[team.rank :: team.size]
 
 
-def default_workers(team: Team) -> int:
+def worker_count(settings: Settings, team: Team) -> int:
+    """The default is never recorded in the settings, as the run may be resumed on another machine."""
+    if settings.workers is not None:
+        return settings.workers
     if team.device.type == "cpu":
         return team.cores // _CORES_PER_CPU_WORKER
     return min(max(team.cores - 2, 1), _MOST_WORKERS)  # two cores launch kernels and pin memory

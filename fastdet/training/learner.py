@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from fastdet import hardware
+from fastdet.errors import FastdetError
 from fastdet.models import Detector
 from fastdet.training.batches import Batch
 from fastdet.training.processes import Team
@@ -55,8 +56,15 @@ class Learner:
     def backward(self, batch: Batch) -> Tensor:
         """Leave in the parameters the gradients of the whole team's batch. The team's mean loss is that batch's."""
         images, boxes, labels = batch
-        with hardware.autocast(self._team.device, self.dtype):
-            outputs = self._network(images)
+        try:
+            with hardware.autocast(self._team.device, self.dtype):
+                outputs = self._network(images)
+        except ValueError as error:
+            if "more than 1 value per channel" not in str(error):
+                raise
+            raise FastdetError(
+                "This model has batch norm on a 1x1 map, which needs at least 2 images per process: raise --batch-size"
+            ) from error
         weight = self._settings.localization_weight
         loss: Tensor = self.model.loss(outputs, boxes, labels, localization_weight=1.0 if weight is None else weight)
         if self._team.size > 1:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Generator
 from contextlib import closing
 from dataclasses import asdict
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,8 +15,9 @@ from fastdet.errors import FastdetError
 from fastdet.models import save_model
 from fastdet.models.model_file import describe
 from fastdet.models.tensor_files import write_tensors
-from fastdet.training.batches import Batch, BatchLoader, training_keys
+from fastdet.training.batches import Batch, BatchLoader, training_keys, worker_count
 from fastdet.training.curves import plot_curves
+from fastdet.training.data import RunData
 from fastdet.training.history import Epoch, TrainingResult
 from fastdet.training.learner import Learner
 from fastdet.training.pacing import Chore, deferred_interrupt, timed_progress
@@ -47,17 +49,21 @@ class Loop:
         self,
         learner: Learner,
         position: Position,
-        splits: tuple[Split, Split],
+        data: RunData,
         settings: Settings,
         run: RunFolder,
         team: Team,
         reporter: Reporter,
     ) -> None:
-        self._learner, self._at, (self._train, self._val) = learner, position, splits
+        self._learner, self._at, self._data = learner, position, data
+        self._train, self._val = data.train, data.val
         self._settings, self._run, self._team, self._reporter = settings, run, team, reporter
         self._batch_size = settings.batch_size or 1
         self._steps_per_epoch = math.ceil(len(self._train) / self._batch_size)
-        self._best = run.best_scores()
+        self._workers, self._fingerprint = worker_count(settings, team), data.fingerprint()
+        # Before a run's first validation, a model in its folder is an earlier run's.
+        self._best = None if position.validation_images is None else run.best_scores()
+        self._is_replacing, self._has_taken_over = settings.overwrite and bool(run.files()), False
         self._validator: Validator | None = None
         self._unread_losses: list[torch.Tensor] = []
         self._step_seconds, self._steps_timed = 0.0, 0
@@ -77,6 +83,8 @@ class Loop:
             self._tick()
             while True:
                 is_interrupted = self._step(next(batches))
+                if not self._is_replacing:  # a run that is being replaced stays whole until there is something to save
+                    self._take_over()
                 if at.progress == 1 or at.step % self._steps_per_epoch == 0:
                     self._end_epoch()
                 if at.progress == 1 or is_interrupted:
@@ -86,15 +94,23 @@ class Loop:
             self._save_everything()
         if at.progress < 1:
             self._reporter.say(f"Stopped at step {at.step:,}. Go on from there with --resume.")
+            if self._best is None and self._run.model.exists():
+                self._reporter.say(f"Until the first epoch ends, {self._run.model} remains the earlier model.")
             raise KeyboardInterrupt
         return self._result()
+
+    def _take_over(self) -> None:
+        """Make the first change to the folder. This waits for a step, so that a run that cannot start makes none."""
+        if not self._has_taken_over and self._team.is_writer:
+            self._run.take_over(self._settings)
+        self._has_taken_over = True
 
     def _batches(self) -> Generator[Batch]:
         settings, team = self._settings, self._team
         size, augmentation = self._learner.model.input_size, AUGMENTATIONS[settings.augmentation]
         keys = training_keys(len(self._train), self._batch_size, settings.seed, self._at.step, team)
         dataset = DetectionDataset(self._train, size, augmentation, settings.seed)
-        yield from BatchLoader(dataset, keys, settings.workers or 0, team.device)
+        yield from BatchLoader(dataset, keys, self._workers, team.device)
 
     def _step(self, batch: Batch) -> bool:
         """Take one step and advance the schedule. Returns whether the user has pressed Ctrl-C."""
@@ -164,8 +180,12 @@ class Loop:
         advice = f"The learning rate ({self._settings.learning_rate:g}) is probably too high: lower --learning-rate"
         if self._learner.dtype == torch.float16:
             advice += ". Or float16 overflowed: use --precision float32"
-        kept = f"The last good model is {self._run.model}." if self._run.model.exists() else "No model was saved."
-        return DivergedError(f"{what} is not finite at step {self._at.step:,}. {advice}, and add --resume. {kept}")
+        if self._has_taken_over:
+            advice += ", and add --resume" + (" in place of --overwrite" if self._settings.overwrite else "")
+        kept = "No model was saved." if self._best is None else f"The last good model is {self._run.model}."
+        if self._best is None and self._run.model.exists():
+            kept += f" The earlier {self._run.model} is unchanged."
+        return DivergedError(f"{what} is not finite at step {self._at.step:,}. {advice}. {kept}")
 
     def _end_epoch(self) -> None:
         at = self._at
@@ -182,9 +202,7 @@ class Loop:
             is_best = self._best is None or ap >= self._best["ap"]
             if is_best:
                 self._best = {"epoch": number, "ap": ap, "ap50": ap50}
-                if self._team.is_writer:
-                    held_out = {"seed": self._settings.seed, "train_split": self._settings.train_split}
-                    save_model(self._learner.result, self._run.model, self._best | held_out)
+                self._save_model(self._best)
             validation_seconds = at.validation_seconds = self._tick()
         speed = at.epoch_steps * self._batch_size / at.epoch_seconds
         row = Epoch(number, loss, val_loss, at.learning_rate, ap, ap50, at.epoch_seconds + validation_seconds, speed)
@@ -205,8 +223,8 @@ class Loop:
         learner, settings = self._learner, self._settings
         if self._validator is None:
             batch_size = math.ceil(self._batch_size / self._team.size)
-            size, workers = learner.model.input_size, settings.workers or 0
-            self._validator = Validator(self._affordable_validation(), size, batch_size, workers, self._team)
+            size = learner.model.input_size
+            self._validator = Validator(self._affordable_validation(), size, batch_size, self._workers, self._team)
         self._check_weights()
         weight = settings.localization_weight
         validation = self._validator(learner.result, learner.dtype, 1.0 if weight is None else weight)
@@ -241,6 +259,13 @@ class Loop:
         elif min(self._saving.rested_seconds, self._at.epoch_seconds) > _SECONDS_PER_SAVE:
             self._saving.run_if_due()
 
+    def _save_model(self, scores: dict[str, Any]) -> None:
+        self._take_over()
+        if self._team.is_writer:
+            settings = self._settings
+            division = {"seed": settings.seed, "train_split": settings.train_split, "held_out": self._data.held_out}
+            save_model(self._learner.result, self._run.model, scores | division)
+
     def _save_everything(self) -> None:
         if self._team.is_writer:
             # A finished state is written last, as it promises that the rest is there; an interrupted one first.
@@ -252,12 +277,14 @@ class Loop:
     def _save_state(self) -> None:
         self._read_losses()
         self._check_weights()
+        self._take_over()
         tensors, scaler = self._learner.state()
         description = {
             "model": describe(self._learner.model),
             "position": asdict(self._at),
             "scaler": scaler,
-            "images": [len(self._train), len(self._val)],
+            "images": self._data.counts(),
+            "fingerprint": self._fingerprint,
             "minutes": self._settings.minutes,
         }
         write_tensors(self._run.state, tensors, description)

@@ -22,21 +22,30 @@ _CHANGEABLE = ("epochs", "minutes", "validate_every", "learning_rate", "clip_nor
 
 
 class RunFolder:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path)
+    """The folder `path`, for training on the data set at `data`."""
+
+    def __init__(self, path: str | os.PathLike[str], data: str | os.PathLike[str]) -> None:
+        self.path, self._data = Path(path), os.path.abspath(os.path.expanduser(data))
         self.settings = self.path / "settings.json"
         self.model = self.path / MODEL_FILE_NAME
         self.state = self.path / "state.safetensors"
         self.log = self.path / "log.csv"
         self.curves = self.path / "curves.png"
 
-    def _files(self) -> list[Path]:
-        # In the order of deletion: a state must never outlive the model and settings that go with it.
+    def files(self) -> list[Path]:
+        """Those of a run's files that exist."""
         return [path for path in (self.state, self.model, self.log, self.curves, self.settings) if path.exists()]
 
     def settings_for(self, asked: Settings) -> Settings:
         """The settings to train with: `asked`, or when resuming, the saved ones. Refuses to harm an existing run."""
-        if asked.overwrite or not self._files():
+        if not (files := self.files()):
+            return asked
+        if not self._is_a_run():
+            raise FastdetError(
+                f"{'Cannot resume: ' if asked.resume else ''}{self.path} holds no fastdet run, and training would "
+                f"replace its {', '.join(file.name for file in files)}. Choose another folder, or move them away."
+            )
+        if asked.overwrite:
             return asked
         if not asked.resume:
             raise FastdetError(
@@ -52,6 +61,17 @@ class RunFolder:
             changes |= {"epochs": asked.epochs, "minutes": asked.minutes}
         return replace(saved, **(changes | {name: getattr(asked, name) for name in _OF_THIS_CALL}))
 
+    def _is_a_run(self) -> bool:
+        """Other programs use the same file names. A model of ours may have been copied in among theirs."""
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            record = json.loads(self.settings.read_bytes())
+            if "data" in record and set(record["settings"]) >= set(_OF_THIS_CALL):
+                return True
+        with suppress(FastdetError):
+            file = self.model if self.files() == [self.model] else self.state
+            return read_tensors(file, header_only=True).description is not None
+        return False
+
     def _saved_settings(self) -> Settings:
         try:
             return Settings(**json.loads(self.settings.read_bytes())["settings"])
@@ -65,20 +85,33 @@ class RunFolder:
                 return self._saved_settings().device
         return asked.device
 
-    def prepare(self, settings: Settings, data: str | os.PathLike[str]) -> None:
-        """Clear the folder if so asked, and record the settings. Files that are not a run's stay."""
+    def take_over(self, settings: Settings) -> None:
+        """Record the settings, and clear an earlier run away if so asked.
+
+        Its model stays until a new one replaces it: it may be the only copy of the weights that this run starts from.
+        """
         try:
-            for path in self._files() if settings.overwrite else []:
-                path.unlink()
+            # The state first, as it must never outlive the settings that go with it.
+            for path in (self.state, self.log, self.curves) if settings.overwrite else ():
+                path.unlink(missing_ok=True)
         except OSError as error:
             raise FastdetError(f"Cannot write to {self.path}: {error.strerror}") from error
         remove_partial_writes(self.path)
-        record = {"data": os.path.abspath(data), "settings": asdict(settings)}
+        record = {"data": self._data, "settings": asdict(settings)}
         with atomic_write(self.settings) as temporary:
             temporary.write_text(json.dumps(record, indent=2) + "\n")
 
     def read_state(self) -> TensorFile | None:
-        return read_tensors(self.state) if self.state.exists() else None
+        """The state to resume from, or None if the run ended before it first saved one, after its first epoch."""
+        if self.state.exists():
+            return read_tensors(self.state)
+        logged_epochs = len(self.log.read_bytes().splitlines()) - 1 if self.log.exists() else 0
+        if logged_epochs > 1 or (self.model.exists() and read_notes(self.model).get("epoch") != 1):
+            raise FastdetError(
+                f"Cannot resume: {self.state} is missing. To go on from the model, give --weights {self.path} and a "
+                "new --out; to start again, --overwrite."
+            )
+        return None
 
     def best_scores(self) -> dict[str, Any] | None:
         """The epoch and scores of the saved model, which may be newer than the saved state."""

@@ -3,17 +3,18 @@
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from typing import Any
 
 import torch
 
 from fastdet import hardware
-from fastdet.data import Split, read_class_names, read_dataset
+from fastdet.data import Split, read_class_names
 from fastdet.errors import FastdetError
 from fastdet.models import SSD300, Detector
 from fastdet.models.model_file import build
 from fastdet.models.tensor_files import TensorFile
-from fastdet.training.batches import default_workers
+from fastdet.training.batches import worker_count
+from fastdet.training.data import RunData, read_run_data, report_reused_images
 from fastdet.training.folder_lock import lock_folder
 from fastdet.training.history import TrainingResult
 from fastdet.training.initial_model import initial_model
@@ -26,37 +27,33 @@ from fastdet.training.reporter import Reporter
 from fastdet.training.run_folder import RunFolder
 from fastdet.training.settings import Settings
 
-_PROBLEMS_SHOWN = 5
-
 
 def run_training(
-    data: str | os.PathLike[str], out: str | os.PathLike[str], asked: Settings, started: float
+    data_path: str | os.PathLike[str], out: str | os.PathLike[str], asked: Settings, started: float
 ) -> TrainingResult:
-    run = RunFolder(out)
+    run = RunFolder(out, data_path)
     with _claim(run, asked) as (team, reporter):
         with team.refusing_together():
             settings = run.settings_for(asked)
             state = run.read_state() if settings.resume else None
-        train, val = _read_splits(data, settings, reporter)
+        data = read_run_data(data_path, settings, reporter)
         torch.manual_seed(settings.seed)
         if state is None:
             if settings.resume:
                 reporter.say(f"{run.path} holds no state to resume from, so training starts at the beginning.")
-            model, settings = _new_model(settings, train, team)
+            model, settings = _new_model(settings, data.train, team)
+            if settings.weights is not None and team.is_writer:
+                report_reused_images(data, settings.weights, reporter)
             learner, position = Learner(model, settings, team), Position()
         else:
-            learner, position = _resume(state, run, settings, (train, val), team)
+            learner, position = _resume(state, run, settings, data, team)
             reporter.say(f"Resuming at step {position.step:,}, after {position.seconds:.0f} s.")
             del state
         _check_team(team, settings, position)
-        splits = train.with_classes(learner.model.classes), val.with_classes(learner.model.classes)
-        if team.is_writer:
-            run.prepare(settings, data)
-        if settings.workers is None:  # left open in the record, as the run may be resumed on another machine
-            settings = replace(settings, workers=default_workers(team))
-        reporter.say(_summary(settings, learner, splits, team))
-        with _tuned_machine(team, settings.workers or 0):
-            return Loop(learner, position, splits, settings, run, team, reporter).run(started)
+        data = data.with_classes(learner.model.classes)
+        reporter.say(_summary(settings, learner, data, team))
+        with _tuned_machine(team, worker_count(settings, team)):
+            return Loop(learner, position, data, settings, run, team, reporter).run(started)
 
 
 @contextmanager
@@ -75,20 +72,6 @@ def _claim(run: RunFolder, asked: Settings) -> Iterator[tuple[Team, Reporter]]:
         yield team, reporter
 
 
-def _read_splits(data: str | os.PathLike[str], settings: Settings, reporter: Reporter) -> tuple[Split, Split]:
-    dataset = read_dataset(data, train_split=settings.train_split, seed=settings.seed)
-    train, val, note = dataset.for_training()
-    for problem in dataset.problems[:_PROBLEMS_SHOWN]:
-        reporter.say(str(problem))
-    if len(dataset.problems) > _PROBLEMS_SHOWN:
-        reporter.say(f"`fastdet check` lists all {len(dataset.problems):,} problems.")
-    if note:
-        reporter.say(f"Note: {note}.")
-    if val.ignore.all():
-        reporter.say("Note: the validation images have no objects, so AP is 0 and the last model is kept.")
-    return train, val
-
-
 def _new_model(settings: Settings, train: Split, team: Team) -> tuple[Detector, Settings]:
     if settings.classes is not None:
         train = train.with_classes(read_class_names(settings.classes))
@@ -104,16 +87,15 @@ def _new_model(settings: Settings, train: Split, team: Team) -> tuple[Detector, 
 
 
 def _resume(
-    state: TensorFile, run: RunFolder, settings: Settings, splits: tuple[Split, Split], team: Team
+    state: TensorFile, run: RunFolder, settings: Settings, data: RunData, team: Team
 ) -> tuple[Learner, Position]:
     tensors, description = state
     if description is None or "position" not in description:
         raise FastdetError(f"{run.state} is not a training state")
-    images = [len(split) for split in splits]
-    if images != description["images"]:
+    if difference := _data_difference(description, data):
         raise FastdetError(
-            f"Cannot resume on other data: the run had {description['images']} training and validation images, and "
-            f"this set has {images}. To go on from its model, give --weights {run.path} and a new --out."
+            f"Cannot resume on other data: {difference}. To go on from its model, give --weights {run.path} and a new "
+            "--out."
         )
     learner = Learner(build(description["model"]), settings, team)
     learner.load_state(tensors, description["scaler"])
@@ -121,6 +103,15 @@ def _resume(
     if settings.minutes is not None and settings.minutes != description["minutes"]:
         position.progress = min(position.seconds / (60 * settings.minutes), 1.0)
     return learner, position
+
+
+def _data_difference(description: dict[str, Any], data: RunData) -> str | None:
+    if data.counts() != description["images"]:
+        return f"the run had {description['images']} training and validation images, and this set has {data.counts()}"
+    fingerprint = data.with_classes(description["model"]["classes"]).fingerprint()
+    if description.get("fingerprint", fingerprint) != fingerprint:  # older states have none
+        return "the images' names or splits, or the validation images' objects, are not those that the run had"
+    return None
 
 
 def _check_team(team: Team, settings: Settings, position: Position) -> None:
@@ -132,12 +123,12 @@ def _check_team(team: Team, settings: Settings, position: Position) -> None:
         raise FastdetError("To resume on several machines, each needs the same run folder")
 
 
-def _summary(settings: Settings, learner: Learner, splits: tuple[Split, Split], team: Team) -> str:
+def _summary(settings: Settings, learner: Learner, data: RunData, team: Team) -> str:
     length = f"{settings.epochs} epochs" if settings.minutes is None else f"{settings.minutes:g} minutes"
     where = f"{team.device.type}" + (f" x {team.size}" if team.size > 1 else "")
     return (
         f"Training {settings.model} ({settings.backbone or 'Darknet body'}) for {length}: {learner.model.num_classes} "
-        f"classes, {len(splits[0]):,} + {len(splits[1]):,} validation images, batch {settings.batch_size}, {where}, "
+        f"classes, {len(data.train):,} + {len(data.val):,} validation images, batch {settings.batch_size}, {where}, "
         f"{str(learner.dtype).removeprefix('torch.')}."
     )
 

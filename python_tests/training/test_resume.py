@@ -1,4 +1,5 @@
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -9,8 +10,10 @@ from torch.testing import assert_close
 
 from fastdet.errors import FastdetError
 from fastdet.models import load_model
+from fastdet.models.tensor_files import read_tensors, write_tensors
 from fastdet.training import loop, pacing
-from python_tests.training.small import STEPS_PER_EPOCH, tensors_of, write_squares
+from fastdet.training.validation import Validation
+from python_tests.training.small import STEPS_PER_EPOCH, contents, tensors_of, write_squares
 
 # Dies in the middle of writing the third state.
 KILLED_RUN = """
@@ -81,7 +84,9 @@ def test_ctrl_c_saves_the_very_step(train, after_step, run, tmp_path, settings, 
 
 def test_a_finished_run_stays_or_is_extended(train, run):
     first = train(epochs=2, resume=True)  # with nothing to resume, it starts
+    before = contents(run)
     assert figures(train(resume=True)) == figures(train(resume=True, epochs=1)) == figures(first)
+    assert contents(run) == before
     assert [row.epoch for row in train(resume=True, epochs=3).history] == [1, 2, 3]
 
 
@@ -96,6 +101,52 @@ def test_resuming_refuses_other_settings_or_data(train, run, tmp_path):
     (run / "state.safetensors").write_bytes(b"cut")
     with pytest.raises(FastdetError, match=r"state\.safetensors is truncated"):
         train(resume=True)
+
+
+def swap_names(first, second):
+    for suffix in (".png", ".xml"):
+        one, other = first.with_suffix(suffix), second.with_suffix(suffix)
+        content = one.read_bytes()
+        other.replace(one)
+        other.write_bytes(content)
+
+
+def test_resuming_refuses_other_data_of_the_same_size(train, squares, tmp_path):
+    train(epochs=1)
+    swapped, renamed = (shutil.copytree(squares, tmp_path / name) for name in ("swapped", "renamed"))
+    swap_names(swapped / "train/0", swapped / "val/0")
+    for file in (renamed / "train").glob("0.*"):
+        file.rename(file.with_stem("new"))
+    for data in (swapped, renamed, write_squares(tmp_path / "relabelled", classes=("green", "red"))):
+        with pytest.raises(FastdetError, match="other data"):
+            train(data=data, resume=True, epochs=2)
+
+
+def test_a_moved_set_with_a_corrected_training_label_resumes(train, squares, tmp_path):
+    train(epochs=1)
+    file = shutil.copytree(squares, tmp_path / "moved") / "train/0.xml"
+    file.write_text(file.read_text().replace("red", "green"))
+    assert len(train(data=tmp_path / "moved", resume=True, epochs=2).history) == 2
+
+
+def test_a_state_without_a_fingerprint_resumes(train, run):
+    train(epochs=1)
+    tensors, description = read_tensors(run / "state.safetensors")
+    del description["fingerprint"]
+    write_tensors(run / "state.safetensors", tensors, description)
+    assert len(train(resume=True, epochs=2).history) == 2
+
+
+def test_an_interrupted_replacement_keeps_the_earlier_model_but_not_its_score(train, after_step, run, monkeypatch):
+    scores = iter([0.9, 0.1])
+    monkeypatch.setattr(loop.Validator, "__call__", lambda *_: Validation(1.0, next(scores), 0.9))
+    earlier = train(epochs=1).model_path.read_bytes()
+    after_step(interrupt_at(0))
+    with pytest.raises(KeyboardInterrupt):
+        train(epochs=1, overwrite=True, weights=run)
+    assert contents(run)["model.safetensors"] == earlier
+    assert train(resume=True).ap == 0.1
+    assert contents(run)["model.safetensors"] != earlier
 
 
 @pytest.fixture
