@@ -18,6 +18,7 @@ from fastdet import __version__
 from fastdet.errors import FastdetError
 from fastdet.files import atomic_write
 from fastdet.models import Detector, load_model
+from fastdet.models.detector import unwrap
 from fastdet.prediction.postprocess import clip_to_image, detection_options
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ class _Candidates(nn.Module):
 
 
 def export_onnx(
-    model: Detector | str | os.PathLike[str],
+    model: nn.Module | str | os.PathLike[str],
     out: str | os.PathLike[str],
     *,
     min_score: float = 0.01,
@@ -60,7 +61,7 @@ def export_onnx(
 
     from fastdet.export.nms_graph import OPSET, nms_graph
 
-    detector = copy.deepcopy(model).float().cpu() if isinstance(model, Detector) else load_model(model)
+    detector = copy.deepcopy(unwrap(model)).float().cpu() if isinstance(model, nn.Module) else load_model(model)
     if sum(weight.nbytes for weight in detector.parameters()) > _MAX_FILE_BYTES:
         raise FastdetError("The model's weights exceed the 2 GB that one ONNX file can hold")
     with atomic_write(out) as temporary:

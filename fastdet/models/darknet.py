@@ -1,5 +1,6 @@
 """YOLOv1's convolutional body, built from a list that a YAML file holds."""
 
+import copy
 import os
 import reprlib
 from collections.abc import Iterator
@@ -43,7 +44,7 @@ class Darknet(Backbone):
     def __init__(self, body: str | os.PathLike[str] | list[Any], input_size: int) -> None:
         super().__init__()
         source = "The YOLOv1 body" if isinstance(body, list) else str(body)
-        self.body = body if isinstance(body, list) else read_body(source)
+        self.body = copy.deepcopy(body) if isinstance(body, list) else read_body(source)
         layers = _expand(self.body, source)
         self.maps = [_measure(layers, input_size, source)]
         self.layers = nn.Sequential()

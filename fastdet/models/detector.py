@@ -1,7 +1,7 @@
 """The interface that lets training, evaluation, prediction and export be written once for every detector."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
@@ -24,7 +24,6 @@ class Detector(nn.Module, ABC):
 
     Attributes:
         input_size: the side of the square images that `forward` takes.
-        classes: the class names, in label order.
     """
 
     architecture: ClassVar[str]
@@ -40,9 +39,8 @@ class Detector(nn.Module, ABC):
         super().__init__()
         if num_classes < 1:
             raise FastdetError(f"num_classes must be at least 1, got {num_classes}")
-        if classes is not None and len(classes) != num_classes:
-            raise FastdetError(f"Got {len(classes)} class names for {num_classes} classes")
-        self.classes = [f"class_{label}" for label in range(num_classes)] if classes is None else list(classes)
+        self._num_classes = int(num_classes)
+        self.classes = [f"class_{label}" for label in range(num_classes)] if classes is None else classes
         self.input_size = input_size
         self.normalization = Normalization(*([float(value) for value in values] for values in normalization))
         mean, std = torch.tensor(self.normalization, dtype=torch.float64).view(2, 3, 1, 1)
@@ -52,7 +50,20 @@ class Detector(nn.Module, ABC):
     @property
     def num_classes(self) -> int:
         """The number of object classes; the background is not one."""
-        return len(self.classes)
+        return self._num_classes
+
+    @property
+    def classes(self) -> list[str]:
+        """The class names, in label order. Assign to rename them; `with_classes` changes their number."""
+        return self._classes
+
+    @classes.setter
+    def classes(self, names: Sequence[str]) -> None:
+        if isinstance(names, str | Mapping | set):
+            raise FastdetError(f"The class names must be a list in label order, not a {type(names).__name__}")
+        if len(names) != self.num_classes:
+            raise FastdetError(f"Got {len(names)} class names for {self.num_classes} classes (the background is none)")
+        self._classes = list(names)
 
     def forward(self, images: Tensor) -> Any:
         """Raw outputs for `images [B,3,size,size]`: RGB in 0..255, uint8 or float."""
@@ -119,7 +130,7 @@ class Detector(nn.Module, ABC):
         from fastdet.data.class_names import class_key  # here, because fastdet.data loads OpenCV
 
         first = self._first_class_slot
-        known = {class_key(name): first + label for label, name in enumerate(self.classes)}
+        known = {class_key(str(name)): first + label for label, name in enumerate(self.classes)}
         weights, fresh = self.state_dict(), other.state_dict()
         for layer, groups in self._output_layers().items():
             for key in (f"{layer}.weight", f"{layer}.bias"):
@@ -127,8 +138,8 @@ class Detector(nn.Module, ABC):
                 new[:, :first] = old[:, :first]
                 new[:, first + other.num_classes :] = old[:, first + self.num_classes :]
                 for label, name in enumerate(other.classes):
-                    if class_key(name) in known:
-                        new[:, first + label] = old[:, known[class_key(name)]]
+                    if (slot := known.get(class_key(str(name)))) is not None:
+                        new[:, first + label] = old[:, slot]
                 weights[key] = fresh[key]
         other.load_state_dict(weights)
 
@@ -146,3 +157,13 @@ class Detector(nn.Module, ABC):
             if own and not any(parameter.requires_grad for parameter in own):
                 module.training = False
         return self
+
+
+def unwrap(model: nn.Module) -> Detector:
+    """The detector inside any `torch.compile`, `DataParallel` and `DistributedDataParallel` wrappers."""
+    for module in model.modules():
+        if isinstance(module, Detector):
+            return module
+        if len(list(module.children())) != 1:
+            break
+    raise FastdetError(f"Expected an SSD300 or a YOLOv1, got a {type(model).__name__}")

@@ -73,13 +73,16 @@ def import_ssd(weights: Mapping[str, Tensor]) -> SSD300 | None:
     ours = [f"backbone.{name}" for name in model.backbone.convolution_names()]
     ours += [f"neck.extras.{pair}.{index}" for pair in range(4) for index in (0, 1)]
 
-    renamed: dict[str, Any] = {"neck.l2norm.weight": weights[layout.l2norm]}
+    left = dict(weights)
+    renamed: dict[str, Any] = {"neck.l2norm.weight": left.pop(layout.l2norm)}
     for kind in ("weight", "bias"):
         for name, theirs in zip(ours, layout.convolutions, strict=True):
-            renamed[f"{name}.{kind}"] = weights[f"{theirs}.{kind}"]
+            renamed[f"{name}.{kind}"] = left.pop(f"{theirs}.{kind}")
         for level, priors in enumerate(per_cell):
-            parts = [weights[f"{head}.{level}.{kind}"] for head in (layout.offsets, layout.logits)]
+            parts = [left.pop(f"{head}.{level}.{kind}") for head in (layout.offsets, layout.logits)]
             by_prior = torch.cat([torch.unflatten(part, 0, (priors, -1)) for part in parts], dim=1)
             renamed[f"heads.{level}.{kind}"] = by_prior.flatten(0, 1)
+    if surplus := [key for key in left if key.endswith(".weight")]:  # an SSD512, for one
+        raise ValueError(f"it has layers that SSD300 lacks: {', '.join(surplus)}")
     model.load_state_dict(renamed)
     return model

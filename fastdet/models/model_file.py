@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from fastdet.errors import FastdetError
-from fastdet.models.detector import Detector, Normalization
+from fastdet.models.detector import Detector, Normalization, unwrap
 from fastdet.models.foreign import import_ssd
 from fastdet.models.ssd import SSD300
-from fastdet.models.tensor_files import TensorFile, read_tensors, write_tensors
+from fastdet.models.tensor_files import TensorFile, brief, read_tensors, write_tensors
 from fastdet.models.yolo import YOLOv1
 
 MODEL_FILE_NAME = "model.safetensors"
@@ -20,9 +22,10 @@ class NotADetectorError(FastdetError):
     """The file holds tensors, but no whole detector. It may be a backbone."""
 
 
-def save_model(model: Detector, path: str | os.PathLike[str], notes: Mapping[str, Any] | None = None) -> None:
-    """Write `model` atomically. `notes` are JSON values to keep with it, such as its scores."""
-    write_tensors(Path(path), model.state_dict(), {**describe(model), "notes": dict(notes or {})})
+def save_model(model: nn.Module, path: str | os.PathLike[str], notes: Mapping[str, Any] | None = None) -> None:
+    """Write a detector, wrapped or not, atomically. `notes` are JSON values to keep with it, such as its scores."""
+    detector = unwrap(model)
+    write_tensors(Path(path), detector.state_dict(), {**describe(detector), "notes": dict(notes or {})})
 
 
 def load_model(path: str | os.PathLike[str]) -> Detector:
@@ -74,8 +77,7 @@ def _restore(file: TensorFile, path: Path) -> Detector:
             model = build(description)
             model.load_state_dict(tensors)
     except (KeyError, TypeError, ValueError, RuntimeError) as error:
-        detail = " ".join(str(error).split())[:300]
-        raise FastdetError(f"{path} is not a whole SSD300 or YOLOv1 ({type(error).__name__}: {detail})") from error
+        raise FastdetError(f"{path} is not a whole SSD300 or YOLOv1 ({brief(error)})") from error
     if model is None:
         raise NotADetectorError(
             f"{path} is not a fastdet, ssd.pytorch or torchvision detector. If it is a backbone, train from it with "

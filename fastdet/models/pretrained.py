@@ -8,7 +8,7 @@ from torch import Tensor
 from fastdet.errors import FastdetError
 from fastdet.models.backbone import Backbone
 from fastdet.models.detector import Normalization
-from fastdet.models.tensor_files import read_tensors
+from fastdet.models.tensor_files import brief, read_tensors
 from fastdet.models.timm_backbone import TimmBackbone
 from fastdet.models.vgg import CAFFE_NORMALIZATION, VGG16, download_vgg16
 
@@ -23,7 +23,7 @@ def build_vgg16(pretrained: Pretrained) -> tuple[Backbone, Normalization]:
     try:
         return backbone, backbone.load_classifier(download_vgg16() if pretrained is True else _read(pretrained))
     except (KeyError, RuntimeError) as error:
-        raise _mismatch(pretrained, "vgg16") from error
+        raise _mismatch(pretrained, "vgg16", error) from error
 
 
 def build_timm(name: str, input_size: int, pretrained: Pretrained) -> tuple[Backbone, Normalization]:
@@ -32,7 +32,7 @@ def build_timm(name: str, input_size: int, pretrained: Pretrained) -> tuple[Back
         try:
             backbone.load_classifier(_read(pretrained))
         except RuntimeError as error:
-            raise _mismatch(pretrained, name) from error
+            raise _mismatch(pretrained, name, error) from error
     return backbone, backbone.normalization
 
 
@@ -40,5 +40,7 @@ def _read(path: str | os.PathLike[str]) -> dict[str, Tensor]:
     return read_tensors(Path(path)).tensors
 
 
-def _mismatch(path: Pretrained, backbone: str) -> FastdetError:
-    return FastdetError(f"{path} holds neither a detector that fastdet knows nor the weights of backbone {backbone}")
+def _mismatch(path: Pretrained, backbone: str, error: Exception) -> FastdetError:
+    return FastdetError(
+        f"{path} holds neither a detector that fastdet knows nor the weights of backbone {backbone} ({brief(error)})"
+    )

@@ -1,6 +1,7 @@
 """SSD's priors (default boxes)."""
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -34,6 +35,17 @@ class PriorLayout:
     clamp_centres: bool = True
 
     def __post_init__(self) -> None:
+        try:  # plain numbers in tuples can be saved and compared, whatever arrays or sets they came in
+            plain = {
+                "maps": tuple(map(operator.index, self.maps)),
+                "steps": tuple(map(float, self.steps)),
+                "sizes": tuple(map(float, self.sizes)),
+                "ratios": tuple(tuple(map(float, level)) for level in self.ratios),
+            }
+        except (TypeError, ValueError) as error:
+            raise FastdetError(f"Priors need lists of numbers, and for ratios one list per map: got {self}") from error
+        for name, values in plain.items():
+            object.__setattr__(self, name, values)
         if not len(self.maps) == len(self.steps) == len(self.ratios) == len(self.sizes) - 1:
             raise FastdetError(f"Priors need one step and one list of ratios per map, and one size more: got {self}")
         numbers = [*self.maps, *self.steps, *self.sizes, *(ratio for level in self.ratios for ratio in level)]
@@ -64,13 +76,18 @@ class PriorLayout:
         return priors
 
     def fitted_to(self, boxes: Tensor) -> Self:
-        """A layout whose finest level reaches down to the small ones among `boxes [N,4]` (corners in 0..1).
+        """A layout whose finest level reaches down to the small ones among `boxes [...,4]` (corners in 0..1).
 
-        Coarser levels shrink less and less, and the largest size stays, so large objects remain covered.
+        Coarser levels shrink less and less, and the largest size stays, so large objects remain covered. Empty
+        boxes, such as padding, do not count.
         """
-        if len(boxes) == 0:
+        if boxes.numel() and boxes.shape[-1] != 4:
+            raise FastdetError(f"boxes must have shape [..., 4], got {list(boxes.shape)}")
+        corners = boxes.reshape(-1, 4)
+        extents = corners[:, 2:] - corners[:, :2]
+        sides = extents[(extents > 0).all(dim=1)].prod(dim=1).sqrt() * IMAGE_SIZE
+        if len(sides) == 0:
             return self
-        sides = (boxes[:, 2:] - boxes[:, :2]).prod(dim=1).sqrt() * IMAGE_SIZE
         small = float(sides.kthvalue(1 + int(_SMALL_OBJECT_QUANTILE * len(sides))).values)
         shrink = min(1.0, max(small, _SMALLEST_FITTED_SIZE) / self.sizes[0])
         sizes = (size * shrink ** (1 - level / len(self.maps)) for level, size in enumerate(self.sizes))

@@ -19,6 +19,7 @@ from fastdet.models.priors import IMAGE_SIZE, PriorLayout
 from fastdet.models.ssd_necks import PaperNeck, TopDownNeck
 
 _OFFSETS = 4
+_PAPER_VARIANCES = (0.1, 0.2)
 _STARTING_OBJECT_PROBABILITY = 0.01
 _USABLE_IOU = 0.25  # a square with half the side of its prior
 _TRUTHS_AT_ONCE = 1024  # bounds the IoU matrix to about 35 MB
@@ -39,6 +40,7 @@ class SSD300(Detector):
         classes: the class names.
         priors: a `PriorLayout`, or those of its fields that should differ from the defaults. Maps and steps default to
             the backbone's.
+        variances: the scales of the centre and size offsets, in the loss and in decoding.
         normalization: mean and standard deviation of the input, if not the backbone's.
 
     Example:
@@ -61,6 +63,7 @@ class SSD300(Detector):
         pretrained: Pretrained = False,
         classes: Sequence[str] | None = None,
         priors: PriorLayout | Mapping[str, Any] | None = None,
+        variances: tuple[float, float] = _PAPER_VARIANCES,
         normalization: Normalization | None = None,
     ) -> None:
         is_paper = backbone == "vgg16"
@@ -83,7 +86,7 @@ class SSD300(Detector):
             head = nn.Conv2d(inputs, per_cell * self._slots, 3, padding=1)
             he_initialize(head)
             self.heads.append(head)
-        self.criterion = MultiBoxLoss()
+        self.criterion = MultiBoxLoss(variances=variances)
 
     def _predict(self, images: Tensor) -> SSDOutputs:
         sources = self.neck(self.backbone(images))
@@ -115,7 +118,7 @@ class SSD300(Detector):
         return sum(int((ops.box_iou(chunk, corners).amax(dim=1) < _USABLE_IOU).sum()) for chunk in chunks)
 
     def fit_priors(self, boxes: Tensor) -> None:
-        """Shrink the priors to suit the small ones among `boxes [N,4]`. Do this before training."""
+        """Shrink the priors to suit the small ones among `boxes [...,4]`. Do this before training."""
         self.prior_layout = self.prior_layout.fitted_to(boxes)
         self.priors = self.prior_layout.generate().to(self.priors)
 
@@ -127,7 +130,9 @@ class SSD300(Detector):
             self.get_parameter(f"{name}.bias").zero_().view(-1, self._slots)[:, _OFFSETS] = math.log(odds)
 
     def config(self) -> dict[str, Any]:
-        return {"backbone": self.backbone_name, "priors": asdict(self.prior_layout)}
+        config: dict[str, Any] = {"backbone": self.backbone_name, "priors": asdict(self.prior_layout)}
+        variances = tuple(getattr(self.criterion, "variances", _PAPER_VARIANCES))  # users may bring their own loss
+        return config if variances == _PAPER_VARIANCES else config | {"variances": variances}
 
     def _output_layers(self) -> dict[str, int]:
         return {f"heads.{level}": per_cell for level, per_cell in enumerate(self.prior_layout.per_cell)}

@@ -25,8 +25,13 @@ class TensorFile(NamedTuple):
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], description: Mapping[str, Any]) -> None:
     """Write a safetensors file atomically, with `description` and the format version as JSON in its header."""
-    metadata = {_METADATA_KEY: json.dumps({"format_version": FORMAT_VERSION, **description})}
-    packed = {name: tensor.detach().contiguous().cpu() for name, tensor in tensors.items()}
+    metadata = {_METADATA_KEY: json.dumps({"format_version": FORMAT_VERSION, **description}, default=_as_json)}
+    packed, storages = {}, set()
+    for name, tensor in tensors.items():
+        own = tensor.detach().contiguous().cpu()
+        storage = own.untyped_storage().data_ptr()
+        packed[name] = own.clone() if storage in storages else own  # safetensors refuses tied weights, as CoaT has
+        storages.add(storage)
     with atomic_write(path) as temporary:
         temporary.touch()
         usual_mode = temporary.stat().st_mode
@@ -57,6 +62,22 @@ def download_weights_error(name: str, error: Exception) -> FastdetError:
     )
 
 
+def brief(error: Exception) -> str:
+    """Why weights did not load, in one line: PyTorch lists every key."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+
+
+def _as_json(value: Any) -> Any:
+    if not hasattr(value, "tolist"):  # as tensors, and numpy's arrays and numbers have
+        raise FastdetError(f"Cannot save a {type(value).__name__} with a model: only JSON values can be")
+    return value.tolist()
+
+
+def _unwrapped(name: str) -> str:
+    """A tensor's name without what `torch.compile` and the data-parallel wrappers add to it."""
+    return name.replace("_orig_mod.", "").removeprefix("module.")
+
+
 def _damaged(path: Path) -> FastdetError:
     return FastdetError(f"{path} is truncated, damaged or not a weights file")
 
@@ -72,7 +93,7 @@ def _read_safetensors(path: Path, header_only: bool) -> TensorFile:
                     f"{FORMAT_VERSION}. Upgrade fastdet."
                 )
             names = [] if header_only else file.keys()
-            return TensorFile({name: file.get_tensor(name) for name in names}, description)
+            return TensorFile({_unwrapped(name): file.get_tensor(name) for name in names}, description)
     except (SafetensorError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise _damaged(path) from error
 
@@ -93,4 +114,4 @@ def _read_checkpoint(path: Path) -> dict[str, Tensor]:
             content = content[wrapper]
     if not isinstance(content, dict):
         raise _damaged(path)
-    return {str(key).removeprefix("module."): value for key, value in content.items() if isinstance(value, Tensor)}
+    return {_unwrapped(str(key)): value for key, value in content.items() if isinstance(value, Tensor)}

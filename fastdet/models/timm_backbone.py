@@ -1,7 +1,8 @@
 """Any timm model as a backbone."""
 
+import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -49,16 +50,49 @@ class TimmBackbone(Backbone):
         features = self._all_features(images)
         return [features[index] for index in self._chosen]
 
+    def train(self, mode: bool = True) -> Self:
+        # LeViT, TinyViT and others cache attention biases in evaluation mode. Some timm versions drop that cache only
+        # on entering training mode, and would go on using it after the weights were loaded or averaged.
+        super().train()
+        return super().train(mode)
+
     def parameters_up_to(self, stride: int) -> Iterator[nn.Parameter]:
         early = [feature for feature, own in zip(self._probe(), self._strides, strict=True) if own <= stride]
         return iter(self._parameters_behind(early))
 
     def load_classifier(self, weights: Mapping[str, Tensor]) -> None:
-        """Take the weights of the timm model of this name."""
-        # timm's feature extractors rename `stages.0` to `stages_0`, or move everything under `model`.
-        given = {key.replace(".", "_"): value for key, value in weights.items()}
-        wanted = {key: key.removeprefix("model.").replace(".", "_") for key in self.net.state_dict()}
-        self.net.load_state_dict({key: given[name] for key, name in wanted.items() if name in given})
+        """Take the weights of the timm model of this name. Another model's raise `RuntimeError`."""
+        # timm's feature extractors rename `stages.0` to `stages_0`, or move everything under `model` or `body`.
+        own = self.net.state_dict()
+        given = {key.replace(".", "_"): key for key in weights}
+        wanted = {key: re.sub(r"^(model|body)\.", "", key).replace(".", "_") for key in own}
+        sources = {key: given[name] for key, name in wanted.items() if name in given}
+
+        # A deeper model of the family has all of our layers too: ResNet-34 those of ResNet-18.
+        used = set(sources.values())
+        parts = {key.partition(".")[0] for key in used}
+        unused = [key for key in weights.keys() - used if key.endswith((".weight", ".gamma"))]
+        suspects = {key for key in unused if key.partition(".")[0] in parts}
+        if suspects and (surplus := suspects - self._classifier_weights().keys()):
+            raise RuntimeError(f"it has layers that the backbone lacks, such as {min(surplus)}")
+
+        if misfits := {source for key, source in sources.items() if weights[source].shape != own[key].shape}:
+            resized = self._classifier_weights(weights)
+            weights = {**weights, **{key: resized[key] for key in misfits & resized.keys()}}
+        self.net.load_state_dict({key: weights[source] for key, source in sources.items()})
+
+    def _classifier_weights(self, weights: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
+        """Of the whole model at our size. Given `weights`, timm resamples their position tables as for a download."""
+        import timm
+
+        size, _ = _size_options(self.net.pretrained_cfg.get("fixed_input_size", False), self.input_size)
+        source = {"state_dict": dict(weights)} if weights else None
+        try:
+            # With another number of classes than the usual one, timm skips the file's last layer, whatever its size.
+            whole = timm.create_model(self.name, bool(weights), pretrained_cfg_overlay=source, num_classes=1, **size)
+        except Exception as error:  # each family has its own code for this
+            raise RuntimeError(error) from error
+        return dict(whole.state_dict())
 
     def _all_features(self, images: Tensor) -> list[Tensor]:
         features: list[Tensor] = self.net(F.pad(images, (0, self._padding) * 2) if self._padding else images)
@@ -76,6 +110,7 @@ class TimmBackbone(Backbone):
         except (AssertionError, RuntimeError) as error:
             raise FastdetError(f"Backbone {self.name} cannot take {self.input_size}-pixel images: {error}") from error
         finally:
+            self.train()  # drops what the probe left in caches
             for module, mode in modes.items():
                 module.training = mode
 
@@ -91,6 +126,12 @@ class TimmBackbone(Backbone):
         return [node.variable for node in seen if hasattr(node, "variable")]
 
 
+def _size_options(is_fixed: bool, input_size: int) -> tuple[dict[str, Any], int]:
+    """What a model that is built for one size must be told, and the padding that brings images to that size."""
+    padding = -input_size % _PATCH_MULTIPLE
+    return ({"img_size": input_size + padding}, padding) if is_fixed else ({}, 0)
+
+
 def _create(name: str, input_size: int, download: bool) -> tuple[Any, int]:
     """The feature extractor, and the pixels to add below and right of an image for it."""
     import timm
@@ -104,12 +145,15 @@ def _create(name: str, input_size: int, download: bool) -> tuple[Any, int]:
         raise FastdetError(f"Unknown backbone {name!r}: {error}") from error
     if download and not (config and config.has_weights):
         raise FastdetError(f"timm has no pretrained weights for {name}; train it with --no-pretrained")
-    is_fixed = bool(config and config.fixed_input_size)
-    padding = -input_size % _PATCH_MULTIPLE if is_fixed else 0
-    size: dict[str, Any] = {"img_size": input_size + padding} if is_fixed else {}
+    size, padding = _size_options(bool(config and config.fixed_input_size), input_size)
     try:
         return timm.create_model(name, pretrained=download, features_only=True, **size), padding
     except Exception as error:  # the hub client, its HTTP library and timm share no narrower base
+        if download and "size mismatch" in str(error):
+            raise FastdetError(
+                f"timm cannot fit the pretrained weights of {name} to {input_size}-pixel images; choose another "
+                "backbone, or train from scratch with --no-pretrained"
+            ) from error
         if download and not isinstance(error, AssertionError | AttributeError | TypeError):
             raise download_weights_error(name, error) from error
         raise FastdetError(f"timm cannot make {name} a {input_size}-pixel feature extractor: {error}") from error

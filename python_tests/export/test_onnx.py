@@ -39,7 +39,8 @@ def test_the_nms_graph_equals_our_kernel_ties_included(rows, classes, limit):
 
 
 def test_the_file_is_standard_self_contained_and_copes_with_empty_images(tmp_path, capfd):
-    fastdet.export_onnx(colour_detector(), tmp_path / "model.onnx", min_score=0.5, max_detections=2)
+    wrapped = torch.nn.DataParallel(colour_detector())
+    fastdet.export_onnx(wrapped, tmp_path / "model.onnx", min_score=0.5, max_detections=2)
     assert capfd.readouterr() == ("", "")
     assert [path.name for path in tmp_path.iterdir()] == ["model.onnx"]
     assert b".py" not in (tmp_path / "model.onnx").read_bytes()

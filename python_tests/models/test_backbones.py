@@ -40,6 +40,59 @@ def test_another_backbones_file_is_refused(tmp_path, backbone):
         SSD300(1, backbone, pretrained=tmp_path / "other.safetensors")
 
 
+def test_a_deeper_models_file_is_not_loaded_in_part(tmp_path):
+    save_file(timm.create_model(TIMM_BACKBONE, layers=(1, 2, 1, 1)).state_dict(), tmp_path / "deeper.safetensors")
+    with pytest.raises(FastdetError, match=r"deeper\.safetensors.*layer2\.1\."):
+        SSD300(1, TIMM_BACKBONE, pretrained=tmp_path / "deeper.safetensors")
+
+
+def test_a_fine_tuned_transformers_file_gets_its_positions_resampled(tmp_path):
+    classifier = timm.create_model("test_vit", num_classes=7)
+    save_file(classifier.state_dict(), tmp_path / "vit.safetensors")
+    ours = SSD300(1, "test_vit", pretrained=tmp_path / "vit.safetensors").backbone.net.model
+    assert_close(ours.pos_embed, timm.layers.resample_abs_pos_embed(classifier.pos_embed, [20, 20]))
+    assert_close(ours.blocks.state_dict(), classifier.blocks.state_dict())
+
+
+def test_a_file_loads_into_a_backbone_that_timm_reads_through_hooks(tmp_path):
+    weights = timm.create_model("legacy_xception", num_classes=0).state_dict()
+    save_file(weights, tmp_path / "xception.safetensors")
+    model = YOLOv1(1, "legacy_xception", pretrained=tmp_path / "xception.safetensors", input_size=32)
+    assert_close(model.backbone.net.body.state_dict(), weights)
+
+
+def test_weights_that_cannot_be_resized_are_no_network_failure(monkeypatch):
+    weights = {"blocks.0.norm1.weight": torch.zeros(1)}
+    monkeypatch.setattr(timm.models._builder, "load_state_dict_from_hf", lambda *_, **__: weights)
+    with pytest.raises(FastdetError, match="cannot fit the pretrained weights of test_vit to 300-pixel"):
+        SSD300(1, "test_vit", pretrained=True)
+
+
+def test_attention_caches_never_outlive_their_weights(monkeypatch):
+    class Caching(torch.nn.Identity):
+        """As LeViT's attention in timm 1.0.20."""
+
+        is_cached = False
+
+        def forward(self, features):
+            self.is_cached = not self.training
+            return features
+
+        def train(self, mode=True):
+            self.is_cached &= not mode
+            return super().train(mode)
+
+    net = timm.create_model(TIMM_BACKBONE, features_only=True)
+    net.act1 = Caching()
+    monkeypatch.setattr(timm, "create_model", lambda *_, **__: net)
+    model = YOLOv1(1, TIMM_BACKBONE, input_size=32)
+    assert not net.act1.is_cached
+    model.eval()(random_images(model))
+    assert net.act1.is_cached
+    model.eval()
+    assert not net.act1.is_cached
+
+
 @pytest.mark.parametrize("name", ["resnet17", "resnet18.no_such_tag"])
 def test_an_unknown_backbone_is_named(name):
     with pytest.raises(FastdetError, match=f"Unknown backbone '{name}'"):

@@ -6,7 +6,7 @@ import fastdet
 from fastdet import ops
 from fastdet.errors import FastdetError
 from fastdet.models import PriorLayout
-from python_tests.models.small import random_images
+from python_tests.models.small import BUILDERS, random_images
 
 BOXES = torch.tensor([[[0.1, 0.1, 0.5, 0.6], [0.6, 0.5, 0.9, 0.9]], [[0.3, 0.3, 0.7, 0.7], [0.0, 0.0, 0.0, 0.0]]])
 LABELS = torch.tensor([[0, 2], [1, -1]])
@@ -87,6 +87,23 @@ def test_frozen_layers_keep_their_weights_and_statistics(model):
 def test_classes_are_checked(count, names, message):
     with pytest.raises(FastdetError, match=message):
         fastdet.YOLOv1(count, "tiny", classes=names)
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [(["background", "a", "b"], "3 class names for 2"), ("ab", "not a str"), ({0: "a", 1: "b"}, "not a dict")],
+)
+def test_assigned_names_are_checked(names, message):
+    model = BUILDERS["yolo-fc"](["cat", "dog"])
+    with pytest.raises(FastdetError, match=message):
+        model.classes = names
+    assert model.classes == ["cat", "dog"]
+
+
+def test_numbers_as_names_match_their_text():
+    model = BUILDERS["yolo-fc"]([7, 8]).eval()
+    images = random_images(model)
+    assert_close(model.with_classes(["8"]).eval()(images)[..., 0], model(images)[..., 1])
 
 
 def test_the_loss_modules_pass_their_options_on():

@@ -67,6 +67,12 @@ def test_ssd_pytorchs_weights_get_the_papers_priors_and_voc_names(tmp_path, peer
     assert (model.classes[0], model.classes[14], model.classes[-1]) == ("aeroplane", "person", "tvmonitor")
 
 
+def test_an_ssd512_is_not_loaded_in_part(tmp_path, peer):
+    torch.save(as_ssd_pytorch(peer) | {"loc.6.weight": torch.zeros(16, 256, 3, 3)}, tmp_path / "ssd512.pth")
+    with pytest.raises(FastdetError, match=r"ssd512\.pth.*lacks: loc\.6\.weight"):
+        load_model(tmp_path / "ssd512.pth")
+
+
 def test_a_checkpoint_that_lacks_a_layer_names_it(tmp_path):
     torch.save({"L2Norm.weight": torch.ones(512)}, tmp_path / "ssd300.pth")
     with pytest.raises(FastdetError, match=r"ssd300\.pth.*conf\.0\.bias"):

@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors import safe_open
@@ -8,9 +9,10 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from fastdet.errors import FastdetError
-from fastdet.models import SSD300, load_model, save_model
+from fastdet.models import SSD300, MultiBoxLoss, YOLOv1, load_model, save_model
 from fastdet.models.model_file import read_notes
-from python_tests.models.small import BUILDERS, random_images
+from fastdet.models.tensor_files import read_tensors
+from python_tests.models.small import BODY, BUILDERS, TIMM_BACKBONE, random_images
 
 
 @pytest.fixture
@@ -36,6 +38,47 @@ def test_the_file_alone_rebuilds_the_model(tmp_path, model):
     loaded = load_model(tmp_path / "any name.bin")
     assert (type(loaded), loaded.classes, loaded.training) == (type(model), ["cat", "Dog", "née"], False)
     assert_close(loaded.candidates(loaded(images)), expected, rtol=0, atol=0)
+
+
+def test_priors_and_variances_are_kept_however_they_were_given(tmp_path):
+    model = SSD300(1, TIMM_BACKBONE, priors={"sizes": np.linspace(20, 300, 7), "ratios": [{2, 3}] * 6}).eval()
+    assert "variances" not in model.config()  # so that earlier versions still open the usual file
+    model.criterion = MultiBoxLoss(variances=(0.2, 0.4))
+    save_model(model, tmp_path / "model.safetensors")
+    images = random_images(model, 1)
+    for other in (load_model(tmp_path), model.with_classes(model.classes).eval()):
+        assert other.prior_layout == model.prior_layout
+        assert_close(other.candidates(other(images)), model.candidates(model(images)))
+
+
+def test_numpy_values_tied_weights_and_a_body_changed_later_are_saved(tmp_path):
+    body = list(BODY)
+    model = YOLOv1(1, body, input_size=32, grid_size=np.int64(2), hidden=4)
+    body.append([3, 8, 1, 1])
+    model.backbone.layers[5].weight = model.backbone.layers[1].weight
+    save_model(model, tmp_path / "model.safetensors", {"ap": torch.tensor(0.5)})
+    assert_close(load_model(tmp_path).state_dict(), model.state_dict())
+    assert read_notes(tmp_path) == {"ap": 0.5}
+
+
+@pytest.mark.parametrize("wrap", [torch.nn.DataParallel, lambda model: torch.compile(model, backend="eager")])
+def test_a_wrapped_model_is_saved_as_itself(tmp_path, wrap):
+    model = BUILDERS["yolo-fc"](["cat"])
+    expected = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    save_model(wrap(model), tmp_path / "model.safetensors")
+    assert_close(load_file(tmp_path / "model.safetensors"), expected)
+
+
+def test_a_module_that_is_more_than_a_wrapper_is_not_saved_in_part(tmp_path):
+    with pytest.raises(FastdetError, match="got a Sequential"):
+        save_model(torch.nn.Sequential(BUILDERS["yolo-fc"](["cat"]), torch.nn.ReLU()), tmp_path / "model.safetensors")
+
+
+@pytest.mark.parametrize("save", [save_file, torch.save])
+@pytest.mark.parametrize("name", ["module.a.b", "_orig_mod.module.a.b", "module._orig_mod.a.b", "a._orig_mod.b"])
+def test_wrappers_prefixes_are_dropped(tmp_path, save, name):
+    save({name: torch.ones(1)}, tmp_path / "weights")
+    assert list(read_tensors(tmp_path / "weights").tensors) == ["a.b"]
 
 
 def test_a_run_folder_stands_for_its_model(saved):

@@ -38,6 +38,13 @@ def test_fitting_follows_small_objects_but_not_one_stray_box():
     assert PriorLayout().fitted_to(torch.empty(0, 4)) == PriorLayout()
 
 
+def test_fitting_takes_padded_truths():
+    padded = torch.stack([squares(20, 80, 0, 0), squares(90, 0, 0, 0)])
+    assert PriorLayout().fitted_to(padded).sizes[0] == 20
+    with pytest.raises(FastdetError, match=r"got \[4, 5\]"):
+        PriorLayout().fitted_to(torch.ones(4, 5))
+
+
 @settings(max_examples=30, derandomize=True, deadline=None)
 @given(st.lists(st.floats(0, 300), min_size=1))
 def test_fitted_sizes_rise_to_the_same_largest(sides):
@@ -47,7 +54,9 @@ def test_fitted_sizes_rise_to_the_same_largest(sides):
     assert sizes[-1] == 315
 
 
-@pytest.mark.parametrize("change", [{"sizes": (30, 60)}, {"steps": (8, 16, 32, 64, 100, math.nan)}])
+@pytest.mark.parametrize(
+    "change", [{"sizes": (30, 60)}, {"steps": (8, 16, 32, 64, 100, math.nan)}, {"ratios": [2] * 6}]
+)
 def test_a_bad_layout_is_refused(change):
     with pytest.raises(FastdetError, match="riors"):
         PriorLayout(**change)
