@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from fastdet.errors import FastdetError
 from fastdet.hardware import autocast, choose_device, choose_dtype
 from fastdet.models import Detector, load_model
+from fastdet.models.detector import unwrap
 from fastdet.ops import Detections
 from fastdet.prediction.pipeline import detect_frames
 from fastdet.prediction.postprocess import detection_options
@@ -42,7 +43,7 @@ class Predictor:
     """Detects objects in files, folders, videos, arrays and tensors. `fastdet.load` makes one from a run.
 
     Args:
-        model: a detector, which is copied, or the path of a run folder or model file.
+        model: a detector, wrapped or not, which is copied, or the path of a run folder or model file.
         min_score: only detections that score above it are returned.
         iou_threshold: the overlap above which NMS drops the weaker of two boxes of a class.
         max_detections: the most boxes for one image.
@@ -53,7 +54,7 @@ class Predictor:
 
     def __init__(
         self,
-        model: Detector | str | os.PathLike[str],
+        model: nn.Module | str | os.PathLike[str],
         *,
         min_score: float = 0.5,
         iou_threshold: float = 0.45,
@@ -68,7 +69,7 @@ class Predictor:
         self.device = choose_device(device)
         self.dtype = choose_dtype(self.device, precision)
         self.batch_size = batch_size or _default_batch_size(self.device)
-        own_model = copy.deepcopy(model) if isinstance(model, Detector) else load_model(model)
+        own_model = copy.deepcopy(unwrap(model)) if isinstance(model, nn.Module) else load_model(model)
         self._model = _for_inference(own_model, self.device, self.dtype)
         self.classes = list(self._model.classes)
 

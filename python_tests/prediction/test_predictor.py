@@ -53,6 +53,16 @@ def test_every_form_of_an_image_gives_the_same(predictor, image):
     assert_is_image(predictor(image))
 
 
+@pytest.mark.parametrize("wrap", [torch.compile, torch.nn.DataParallel])
+def test_a_wrapped_detector_predicts(wrap):
+    assert_is_image(Predictor(wrap(colour_detector()))(IMAGE))
+
+
+def test_another_network_is_refused():
+    with pytest.raises(FastdetError, match="got a Linear"):
+        Predictor(torch.nn.Linear(1, 1))
+
+
 def test_grey_images_have_three_equal_channels(predictor):
     grey = scene((1, 1, (204, 204, 204)))[..., 0]
     for image in (grey, torch.tensor(grey)[None], Image.fromarray(grey.astype(np.uint16) * 257)):
