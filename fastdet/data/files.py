@@ -11,6 +11,7 @@ from typing import BinaryIO, TypeVar
 
 from tqdm import tqdm
 
+from fastdet.data.own_files import holds_predictions, run_files_among
 from fastdet.data.problems import DatasetError
 from fastdet.data.split_names import exact_split, mentioned_split, split_rank
 
@@ -90,7 +91,7 @@ def group_by_folder(paths: Iterable[str]) -> dict[str, list[str]]:
 
 
 class FileTree:
-    """Every visible file under a folder, as absolute paths in sorted order. Links are followed."""
+    """Every visible file under a folder, less our own outputs, as sorted absolute paths. Links are followed."""
 
     def __init__(self, root: str, *, recursive: bool = True) -> None:
         self.root = root
@@ -144,7 +145,7 @@ class FileTree:
 
     def _list(self, folder: str) -> list[os.DirEntry[str]]:
         """Note a folder's files and return its subfolders."""
-        subfolders = []
+        subfolders, paths = [], {}
         try:
             with os.scandir(folder) as entries:
                 for entry in entries:
@@ -153,7 +154,11 @@ class FileTree:
                     if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
                         subfolders.append(entry)
                     else:
-                        self._by_suffix[suffix(entry.name)].append(entry.path)
+                        paths[entry.name] = entry.path
         except OSError as error:
             raise DatasetError.in_file(folder, f"cannot be read: {error.strerror}") from error
-        return subfolders
+        run_files = run_files_among(paths)
+        for name, path in paths.items():
+            if name not in run_files:
+                self._by_suffix[suffix(name)].append(path)
+        return [entry for entry in subfolders if not holds_predictions(entry.path)]

@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from fastdet.data import read_dataset
 from fastdet.data.images import Pixels
+from fastdet.data.own_files import mark_as_predictions
 from fastdet.drawing import draw_boxes, save_picture
 from fastdet.errors import FastdetError
 from fastdet.prediction.pipeline import ahead, thread_count, thread_pool
@@ -71,6 +72,8 @@ def predict_files(
     for folder in sorted({output.parent for output in outputs}):
         try:
             folder.mkdir(parents=True, exist_ok=True)
+            if folder == out:  # which sorts first
+                mark_as_predictions(out)
         except OSError as error:
             raise FastdetError(f"Cannot make the folder {folder}: {error.strerror}") from error
 
