@@ -1,6 +1,6 @@
 """A whole data set, and which of its images train, validate and test."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -13,6 +13,9 @@ from fastdet.errors import FastdetError
 
 HELD_OUT_SHARE = 0.1
 MAX_HELD_OUT_IMAGES = 5000
+
+# From the training images in a seeded order, the positions of those to hold out.
+Choice = Callable[[Split], Sequence[int]]
 
 _NO_IMAGES = np.empty(0, dtype=np.int64)
 
@@ -62,14 +65,21 @@ class LabelledImages:
         name = self._resolve(name)
         return self.splits[name] if name in self.splits else self._subset(name, self._members[name])
 
-    def for_training(self) -> tuple[Split, Split, str | None]:
-        """Training and validation images, and a note if the latter had to be taken from the former."""
-        train, val, note = self._divide()
+    def for_training(self, choose: Choice | None = None) -> tuple[Split, Split, str | None]:
+        """Training and validation images, and a note if the latter had to be taken from the former.
+
+        `choose` then picks them in place of the seed, unless it picks none or all.
+        """
+        train, val, note = self._divide(choose)
         if train.ignore.all():
             raise DatasetError.in_file(self.path, "has no boxes to train on")
         return train, val, note
 
-    def _divide(self) -> tuple[Split, Split, str | None]:
+    def training_pool(self) -> Split:
+        """The images that `for_training` divides, where the set has no validation images of its own."""
+        return self._subset(*self._training_pool())
+
+    def _divide(self, choose: Choice | None = None) -> tuple[Split, Split, str | None]:
         name, pool = self._training_pool()
         val = self._of("val")
         if self._has_own_val():
@@ -82,21 +92,26 @@ class LabelledImages:
         if len(pool) == 1:
             only = self._subset(name, pool)
             return only, only, "the only training image validates too, so its score says nothing of new images"
-        held_out = self._hold_out(pool)
+        order, count = self._order_to_hold_out(pool)
+        chosen = list(choose(self._subset(name, order))) if choose else []
+        is_chosen = 0 < len(chosen) < len(pool)
+        held_out = np.sort(order[chosen] if is_chosen else order[:count])
+        method = "none that the model has learnt from" if is_chosen else f"seed {self._seed}"
         kind = "training" if np.isin(val, pool).any() else "`test`"
         reason = f"the `val` images are {kind} images" if len(val) else "the data set has no `val` split"
-        outcome = f"{len(held_out):,} of {len(pool):,} training images are held out to validate (seed {self._seed})"
+        outcome = f"{len(held_out):,} of {len(pool):,} training images are held out to validate ({method})"
         return self._subset(name, np.setdiff1d(pool, held_out)), self._subset(name, held_out), f"{reason}, so {outcome}"
 
-    def _hold_out(self, pool: NDArray[np.int64]) -> NDArray[np.int64]:
-        """A seeded part of the pool that, if it can, leaves each class an image to be learned from."""
+    def _order_to_hold_out(self, pool: NDArray[np.int64]) -> tuple[NDArray[np.int64], int]:
+        """The pool in a seeded order, and a count that, if it can, leaves each class an image to learn from."""
         count = min(max(round(len(pool) * HELD_OUT_SHARE), 1), MAX_HELD_OUT_IMAGES)
         order = np.random.default_rng(self._seed % (1 << 64)).permutation(pool)
         shuffled = self._images.subset(order)
         last_of_class = np.full(len(self.classes), -1)
         np.maximum.at(last_of_class, shuffled.labels[~shuffled.ignore], shuffled.image_indices[~shuffled.ignore])
-        spare = np.delete(order, last_of_class[last_of_class >= 0])
-        return np.sort((spare if len(spare) else order)[:count])
+        needed = np.unique(last_of_class[last_of_class >= 0])
+        spare = np.delete(order, needed)
+        return np.concatenate([spare, order[needed]]), min(count, len(spare) or count)
 
     def _has_own_val(self) -> bool:
         # The checkpoint is never chosen on `test`, also where it goes by the name of `val`.

@@ -1,7 +1,7 @@
 """Knowing again the images that a run held out to validate on.
 
 A seed repeats the choice only on the very same files: with one image more, it picks some that the model has learnt
-from. So the model's notes keep a key for each of them.
+from. So the model's notes keep a key for each image that it was `trained_on` or that was `held_out`.
 """
 
 import hashlib
@@ -10,6 +10,7 @@ from collections.abc import Collection
 
 from fastdet.data import Split
 from fastdet.data.files import name_key
+from fastdet.data.splits import HELD_OUT_SHARE, MAX_HELD_OUT_IMAGES, Choice
 from fastdet.errors import FastdetError
 
 _TAIL_BYTES = 4096
@@ -20,9 +21,29 @@ def image_keys(split: Split) -> list[str]:
     return [_key(split.paths[index]) for index in range(len(split))]
 
 
-def images_among(split: Split, keys: Collection[str]) -> Split:
+def same_images(keys: Collection[str]) -> Choice:
     wanted = set(keys)
-    return split.subset([index for index, key in enumerate(image_keys(split)) if key in wanted])
+    return lambda images: _positions(image_keys(images), wanted)
+
+
+def unseen_images(held_out: Collection[str], trained_on: Collection[str]) -> Choice:
+    """For training a model further: what it held out before, and the usual share of the images that are new to it."""
+
+    def choose(images: Split) -> list[int]:
+        keys, seen = image_keys(images), set(trained_on)
+        known = seen.union(held_out)
+        new = [key for key in keys if key not in known]
+        if len(new) == len(keys):
+            return []
+        kept = [key for key in keys if key in known and key not in seen]
+        added = new[: max(round(len(new) * HELD_OUT_SHARE), 0 if kept else 1)]
+        return _positions(keys, set((kept + added)[:MAX_HELD_OUT_IMAGES]))
+
+    return choose
+
+
+def _positions(keys: list[str], wanted: set[str]) -> list[int]:
+    return [position for position, key in enumerate(keys) if key in wanted]
 
 
 def _key(path: str) -> str:

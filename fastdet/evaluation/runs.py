@@ -11,7 +11,7 @@ from tqdm import tqdm
 from fastdet.data import DatasetError, LabelledImages, Split, read_dataset
 from fastdet.data.split_names import exact_split
 from fastdet.errors import FastdetError
-from fastdet.evaluation.held_out import image_keys, images_among
+from fastdet.evaluation.held_out import image_keys, same_images
 from fastdet.evaluation.scores import Scores, score_detections
 from fastdet.models.model_file import read_notes
 from fastdet.prediction import Predictor
@@ -37,45 +37,44 @@ def evaluate(
     """
     predictor = Predictor(run, min_score=min_score, **options)
     notes = read_notes(run)
-    parts = _choose_images(_read_as_in_training(data, notes), split, notes.get("held_out", []))
-    truths = [record for part in parts for record in part.with_classes(predictor.classes)]
-    if all(record.ignore.all() for record in truths):
+    images = _choose_split(_read_as_in_training(data, notes), split, notes.get("held_out", []))
+    truths = images.with_classes(predictor.classes)
+    if truths.ignore.all():
         raise FastdetError(f"The {split} split of {data} has no objects to score")
 
     stream = predictor.stream(record.path for record in truths)
     predictions = list(tqdm(stream, "Evaluating", len(truths), leave=False, unit=" images", disable=None))
     if coco_results is not None:
-        category_ids = category_ids_of(parts[0], predictor.classes)
+        category_ids = category_ids_of(images, predictor.classes)
         with json_list(Path(coco_results)) as add:
             for prediction, record in zip(predictions, truths, strict=True):
                 add(coco_rows(prediction, record.image_id, category_ids))
-    return score_detections(predictions, truths, predictor.classes)
+    return score_detections(predictions, truths)
 
 
-def _choose_images(dataset: LabelledImages, name: str, held_out_keys: list[str]) -> list[Split]:
-    """The images to score, in one or more parts."""
+def _choose_split(dataset: LabelledImages, name: str, held_out_keys: list[str]) -> Split:
     wanted, own = exact_split(name), exact_split(os.path.basename(dataset.path))
     note = None
     if wanted == "val":
         with suppress(FastdetError):  # A set with nothing to train on has held nothing out.
-            train, held_out, note = dataset.for_training()
+            _, held_out, note = dataset.for_training()
     if note and held_out_keys:
         if image_keys(held_out) == held_out_keys:
-            return _with_note([held_out], note, dataset)
-        parts = [images_among(part, held_out_keys) for part in (train, held_out)]
-        if count := sum(map(len, parts)):
-            note = f"the set has changed, so `val` is {count:,} of the run's {len(held_out_keys):,} held-out images"
-            return _with_note(parts, note, dataset)
+            return _with_note(held_out, note, dataset)
+        everything = dataset.training_pool()
+        if found := same_images(held_out_keys)(everything):
+            note = f"`val` is {len(found):,} of the {len(held_out_keys):,} images that the run held out"
+            return _with_note(everything.subset(found), note, dataset)
         note += "; the set has none of those that the run held out"
     if list(dataset.splits) == ["all"] and own in ("val", "test") and wanted in ("val", own):
         print(f"Note: all the images of {dataset.path} are scored, as its name is a split's.", file=sys.stderr)
-        return [dataset.splits["all"]]
-    return _with_note([held_out], note, dataset) if note else [dataset.split(name)]
+        return dataset.splits["all"]
+    return _with_note(held_out, note, dataset) if note else dataset.split(name)
 
 
-def _with_note(parts: list[Split], note: str, dataset: LabelledImages) -> list[Split]:
+def _with_note(images: Split, note: str, dataset: LabelledImages) -> Split:
     print(f"Note: {note}. --split chooses among: {', '.join(dataset.splits)}.", file=sys.stderr)
-    return parts
+    return images
 
 
 def _read_as_in_training(data: str | os.PathLike[str], notes: dict[str, Any]) -> LabelledImages:

@@ -12,7 +12,7 @@ from fastdet.evaluation.inputs import as_found, as_truths
 from fastdet.evaluation.voc import Curve, voc_curves
 
 if TYPE_CHECKING:
-    from fastdet.data import Record, Split
+    from fastdet.data import Split
     from fastdet.prediction import Prediction
 
 _FIELDS = ("boxes", "scores", "labels", "ignore", "crowd", "area")
@@ -73,7 +73,7 @@ class Scores:
 
 def score_detections(
     detections: "Sequence[Mapping[str, Any] | Prediction]",
-    truths: "Split | Sequence[Mapping[str, Any] | Record]",
+    truths: "Split | Sequence[Mapping[str, Any]]",
     classes: Sequence[str] | None = None,
 ) -> Scores:
     """Scores one dict of `boxes` (pixel corners), `scores` and `labels` per image. Values are tensors, arrays or lists.

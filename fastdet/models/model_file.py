@@ -35,7 +35,7 @@ def load_model(path: str | os.PathLike[str]) -> Detector:
 
 
 def read_notes(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The notes saved with a model. Training leaves `epoch`, `ap`, `ap50`, `seed` and `train_split`."""
+    """The notes saved with a model. Training leaves its scores there, and how it divided the images."""
     description = read_tensors(_model_path(Path(path)), header_only=True).description
     return dict((description or {}).get("notes", {}))
 

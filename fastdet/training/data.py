@@ -3,24 +3,26 @@
 import hashlib
 import json
 import os
-from typing import NamedTuple, Self
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from fastdet.data import Split, read_dataset
 from fastdet.data.files import name_key
-from fastdet.evaluation.held_out import image_keys, images_among
+from fastdet.evaluation.held_out import image_keys, same_images, unseen_images
 from fastdet.models.model_file import read_notes
 from fastdet.training.reporter import Reporter
 from fastdet.training.settings import Settings
 
 _PROBLEMS_SHOWN = 5
+_MAX_TRAINED_KEYS = 1_000_000  # a safetensors header holds 100 MB
 
 
 class RunData(NamedTuple):
     train: Split
     val: Split
-    held_out: list[str]  # the keys of the validation images, if they had to be taken from the training images
+    image_keys: dict[str, list[str]]  # `held_out` and `trained_on`, if the set has no validation images of its own
 
     def with_classes(self, names: list[str]) -> Self:
         return self._replace(train=self.train.with_classes(names), val=self.val.with_classes(names))
@@ -41,9 +43,15 @@ class RunData(NamedTuple):
         return digest.hexdigest()
 
 
-def read_run_data(path: str | os.PathLike[str], settings: Settings, reporter: Reporter) -> RunData:
+def read_run_data(
+    path: str | os.PathLike[str], settings: Settings, resumed: Mapping[str, Any] | None, reporter: Reporter
+) -> RunData:
+    """`resumed` is the description of the state that the run goes on from."""
     dataset = read_dataset(path, train_split=settings.train_split, seed=settings.seed)
-    train, val, note = dataset.for_training()
+    earlier = {} if settings.weights is None else read_notes(settings.weights) if resumed is None else resumed
+    held_out, trained_on = earlier.get("held_out", []), earlier.get("trained_on", [])
+    choose = unseen_images(held_out, trained_on) if resumed is None else same_images(held_out)
+    train, val, note = dataset.for_training(choose if held_out else None)
     for problem in dataset.problems[:_PROBLEMS_SHOWN]:
         reporter.say(str(problem))
     if len(dataset.problems) > _PROBLEMS_SHOWN:
@@ -52,14 +60,10 @@ def read_run_data(path: str | os.PathLike[str], settings: Settings, reporter: Re
         reporter.say(f"Note: {note}.")
     if val.ignore.all():
         reporter.say("Note: the validation images have no objects, so AP is 0 and the last model is kept.")
-    return RunData(train, val, image_keys(val) if note else [])
-
-
-def report_reused_images(data: RunData, weights: str, reporter: Reporter) -> None:
-    """Say so if `weights` came from these images too, but with others held out."""
-    earlier = read_notes(weights).get("held_out")
-    if earlier and not set(data.held_out) <= set(earlier) and any(images_among(own, earlier) for own in data[:2]):
-        reporter.say(
-            f"Note: {weights} held out other images of this set, so it has probably trained on some that validate now, "
-            "and AP will read too high. A `val` split of images that it never saw avoids that."
-        )
+    if not note:
+        return RunData(train, val, {})
+    held_out = image_keys(val)
+    if resumed is None and not set(held_out).isdisjoint(trained_on):
+        reporter.say(f"Note: {settings.weights} has learnt from the validation images, so AP will read too high.")
+    trained_on = sorted({*trained_on, *image_keys(train)})[:_MAX_TRAINED_KEYS]
+    return RunData(train, val, {"held_out": held_out, "trained_on": trained_on})

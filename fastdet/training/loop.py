@@ -263,7 +263,7 @@ class Loop:
         self._take_over()
         if self._team.is_writer:
             settings = self._settings
-            division = {"seed": settings.seed, "train_split": settings.train_split, "held_out": self._data.held_out}
+            division = {"seed": settings.seed, "train_split": settings.train_split} | self._data.image_keys
             save_model(self._learner.result, self._run.model, scores | division)
 
     def _save_everything(self) -> None:
@@ -286,6 +286,7 @@ class Loop:
             "images": self._data.counts(),
             "fingerprint": self._fingerprint,
             "minutes": self._settings.minutes,
+            **self._data.image_keys,
         }
         write_tensors(self._run.state, tensors, description)
 

@@ -14,7 +14,7 @@ from fastdet.models import SSD300, Detector
 from fastdet.models.model_file import build
 from fastdet.models.tensor_files import TensorFile
 from fastdet.training.batches import worker_count
-from fastdet.training.data import RunData, read_run_data, report_reused_images
+from fastdet.training.data import RunData, read_run_data
 from fastdet.training.folder_lock import lock_folder
 from fastdet.training.history import TrainingResult
 from fastdet.training.initial_model import initial_model
@@ -36,14 +36,12 @@ def run_training(
         with team.refusing_together():
             settings = run.settings_for(asked)
             state = run.read_state() if settings.resume else None
-        data = read_run_data(data_path, settings, reporter)
+        data = read_run_data(data_path, settings, None if state is None else state.description or {}, reporter)
         torch.manual_seed(settings.seed)
         if state is None:
             if settings.resume:
                 reporter.say(f"{run.path} holds no state to resume from, so training starts at the beginning.")
             model, settings = _new_model(settings, data.train, team)
-            if settings.weights is not None and team.is_writer:
-                report_reused_images(data, settings.weights, reporter)
             learner, position = Learner(model, settings, team), Position()
         else:
             learner, position = _resume(state, run, settings, data, team)

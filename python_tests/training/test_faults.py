@@ -103,7 +103,7 @@ def test_a_batch_too_small_for_batch_norm_is_named_and_leaves_nothing(train, run
 
 
 @pytest.mark.parametrize("folder", ["photos", "test"])
-def test_held_out_images_are_known_again_in_a_changed_set(train, run, tmp_path, monkeypatch, capsys, folder):
+def test_held_out_images_are_known_again_in_a_changed_set(train, run, tmp_path, monkeypatch, folder):
     source = write_squares(tmp_path / "source", train=30)
     data = shutil.move(source / "train", tmp_path / folder)
     held_out = {record.path.name for record in read_dataset(data).for_training()[1]}
@@ -117,16 +117,12 @@ def test_held_out_images_are_known_again_in_a_changed_set(train, run, tmp_path, 
 
     monkeypatch.setattr(Predictor, "stream", note_names)
     assert fastdet.evaluate(run, data).images == 3
-    train(tmp_path / "same", data, epochs=1, weights=run, progress=True)
-    assert "too high" not in capsys.readouterr().err
 
     for file in (source / "val").iterdir():
         file.rename(data / f"0_{file.name}")
     assert {record.path.name for record in read_dataset(data).for_training()[1]} - held_out
     assert fastdet.evaluate(run, data).images == 3
     assert scored == held_out
-    train(tmp_path / "grown", data, epochs=1, weights=run, progress=True)
-    assert "AP will read too high" in capsys.readouterr().err
 
     other = shutil.move(write_squares(tmp_path / "other", ("green",), train=0) / "val", tmp_path / "val")
     assert fastdet.evaluate(run, other).images == 5
