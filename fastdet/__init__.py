@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from fastdet.prediction import predict_files as predict_files
     from fastdet.training import train as train
 
-__version__ = "0.1.0"
+__version__ = "0.1.1"
 
 # Names load on first use, so that `fastdet --help` needs no torch and `fastdet.ops` no OpenCV.
 _SUBMODULES = ("data", "ops")
