@@ -16,8 +16,8 @@ def run_files_among(names: Collection[str]) -> tuple[str, ...]:
 
 
 def mark_as_predictions(folder: Path) -> None:
-    """Only an empty folder is marked: any other may hold data too."""
-    if not any(folder.iterdir()):
+    """Only a folder with nothing visible in it is marked: any other may hold data too."""
+    if all(name.startswith(".") for name in os.listdir(folder)):
         (folder / PREDICTIONS_MARK).write_text("fastdet skips this folder when it searches the one above for images.\n")
 
 

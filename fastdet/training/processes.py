@@ -61,7 +61,7 @@ class Team:
             raise FastdetError(message)
 
     def _share(self, message: str) -> str:
-        """The message of the last process that has one."""
+        """The message of the last process that has one, sent as numbers because torch's object collectives unpickle."""
         (sender,) = self.highest(self.rank if message else -1)
         own = os.fsencode(message) if self.rank == sender else b""
         (length,) = self.highest(len(own))

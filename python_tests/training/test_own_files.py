@@ -42,6 +42,7 @@ def test_a_set_reads_the_same_with_a_run_and_predictions_inside(train, tmp_path,
     assert as_read(root) == before
 
     predictor = fastdet.load(root / out)
+    writers.write(root / "found/.gitkeep", "")
     counts = [fastdet.predict_files(predictor, root, root / name, coco=True).images for name in ("found", "again")]
     assert counts == [5, 5]
     assert as_read(root) == before
