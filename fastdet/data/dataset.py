@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import Dataset, get_worker_info
 
-from fastdet.data.augmentation import Augmentation, Boxes, SSDAugmentation, YoloAugmentation
-from fastdet.data.images import Pixels, read_image
+from fastdet.data.images.augmentation import Augmentation, Boxes, SSDAugmentation, YoloAugmentation
+from fastdet.data.images.decoding import Pixels, read_image
+from fastdet.data.images.views import View
 from fastdet.data.records import Split
-from fastdet.data.views import View
 from fastdet.errors import FastdetError
 
 Sample = tuple[Tensor, Tensor, Tensor]

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from fastdet.data.own_files import holds_predictions, run_files_among
 from fastdet.data.problems import DatasetError
-from fastdet.data.split_names import exact_split, mentioned_split, split_rank
+from fastdet.data.splits.names import exact_split, mentioned_split, split_rank
 
 IMAGE_SUFFIXES = frozenset(
     {".avif", ".bmp", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from fastdet.data.layouts import read_despite_errors
 from fastdet.data.problems import DatasetError, Problem, printable
+from fastdet.data.reading import read_despite_errors
 from fastdet.data.records import Split
-from fastdet.data.splits import LabelledImages
+from fastdet.data.splits.division import LabelledImages
 
 
 @dataclass(frozen=True)

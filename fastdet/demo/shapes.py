@@ -7,7 +7,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from fastdet.data.images import Pixels
+from fastdet.data.images.decoding import Pixels
 
 CLASSES = ("circle", "square", "triangle")
 IMAGE_SIDE = 224

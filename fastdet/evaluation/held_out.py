@@ -10,7 +10,7 @@ from collections.abc import Collection
 
 from fastdet.data import Split
 from fastdet.data.files import name_key
-from fastdet.data.splits import HELD_OUT_SHARE, MAX_HELD_OUT_IMAGES, Choice
+from fastdet.data.splits.division import HELD_OUT_SHARE, MAX_HELD_OUT_IMAGES, Choice
 from fastdet.errors import FastdetError
 
 _TAIL_BYTES = 4096

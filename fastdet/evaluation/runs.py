@@ -9,7 +9,7 @@ from typing import Any
 from tqdm import tqdm
 
 from fastdet.data import DatasetError, LabelledImages, Split, read_dataset
-from fastdet.data.split_names import exact_split
+from fastdet.data.splits.names import exact_split
 from fastdet.errors import FastdetError
 from fastdet.evaluation.held_out import image_keys, same_images
 from fastdet.evaluation.scores import Scores, score_detections

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from fastdet.data import resize_image
-from fastdet.data.images import Pixels
+from fastdet.data.images.decoding import Pixels
 from fastdet.errors import FastdetError
 from fastdet.hardware import usable_cores
 from fastdet.ops import Detections

@@ -10,7 +10,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from fastdet.data import read_dataset
-from fastdet.data.images import Pixels
+from fastdet.data.images.decoding import Pixels
 from fastdet.data.own_files import mark_as_predictions
 from fastdet.drawing import draw_boxes, save_picture
 from fastdet.errors import FastdetError

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fastdet.data import IMAGE_SUFFIXES, read_image
 from fastdet.data.files import FileTree
-from fastdet.data.images import Pixels
+from fastdet.data.images.decoding import Pixels
 from fastdet.errors import FastdetError
 from fastdet.prediction.video import VIDEO_SUFFIXES, is_video, read_video
 

@@ -8,7 +8,7 @@ from typing import NamedTuple, cast
 
 import cv2
 
-from fastdet.data.images import Pixels
+from fastdet.data.images.decoding import Pixels
 from fastdet.errors import FastdetError
 from fastdet.files import atomic_write
 

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from fastdet.data import DatasetError, assembly, read_dataset, read_image, resize_image
+from fastdet.data import DatasetError, read_dataset, read_image, resize_image
+from fastdet.data.readers import assembly
 
 from .writers import (
     DOG,

@@ -1,7 +1,7 @@
 import pytest
 
 from fastdet.data import read_dataset
-from fastdet.data.split_names import mentioned_split
+from fastdet.data.splits.names import mentioned_split
 from fastdet.errors import FastdetError
 
 from .writers import (

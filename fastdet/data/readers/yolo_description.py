@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from functools import cache
 
 from fastdet.data.class_names import load_yaml_mapping, names_by_id
-from fastdet.data.draft import Draft
 from fastdet.data.files import MAX_LIST_BYTES, FileTree, folder_of, read_lines, stem
 from fastdet.data.problems import DatasetError, excerpt
-from fastdet.data.references import path_parts
-from fastdet.data.split_names import exact_split, mentioned_split
+from fastdet.data.readers.draft import Draft
+from fastdet.data.readers.references import path_parts
+from fastdet.data.splits.names import exact_split, mentioned_split
 
 _NULLS = ("", "~", "null", "none")
 

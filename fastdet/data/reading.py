@@ -4,17 +4,17 @@ import os
 
 import numpy as np
 
-from fastdet.data.assembly import build_records
-from fastdet.data.coco import read_coco
-from fastdet.data.coco_files import find_coco_files
-from fastdet.data.draft import Draft
 from fastdet.data.files import FileTree, folder_of, suffix
-from fastdet.data.pairing import loose_stem
 from fastdet.data.problems import DatasetError, Problem
-from fastdet.data.splits import LabelledImages
-from fastdet.data.voc import read_voc
-from fastdet.data.yolo import read_yolo
-from fastdet.data.yolo_description import find_descriptions
+from fastdet.data.readers.assembly import build_records
+from fastdet.data.readers.coco import read_coco
+from fastdet.data.readers.coco_files import find_coco_files
+from fastdet.data.readers.draft import Draft
+from fastdet.data.readers.pairing import loose_stem
+from fastdet.data.readers.voc import read_voc
+from fastdet.data.readers.yolo import read_yolo
+from fastdet.data.readers.yolo_description import find_descriptions
+from fastdet.data.splits.division import LabelledImages
 
 _LAYOUTS = "Pascal VOC XML, COCO JSON or YOLO text"
 

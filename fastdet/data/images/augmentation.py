@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdet.data.views import View, Window
+from fastdet.data.images.views import View, Window
 from fastdet.errors import FastdetError
 
 Boxes = NDArray[np.float32]

@@ -5,8 +5,8 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
-from fastdet.data.draft import Draft
 from fastdet.data.files import IMAGE_SUFFIXES, folder_of, group_by_folder, name_key, stem, suffix
+from fastdet.data.readers.draft import Draft
 
 _ROLE_WORDS = re.compile(r"(jpeg)?images?|imgs?|labels?|annotations?|annots?|anns?|xmls?|[-_ ]")
 # Pascal VOC and CVAT keep masks here, under their images' stems.

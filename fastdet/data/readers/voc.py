@@ -9,11 +9,11 @@ import numpy as np
 from lxml import etree
 
 from fastdet.data.class_names import ClassNames, class_key
-from fastdet.data.draft import Draft, DraftImage
 from fastdet.data.files import MAX_ANNOTATION_BYTES, FileTree, progress, read_bytes
-from fastdet.data.pairing import pair_by_stem, without_masks
 from fastdet.data.problems import DatasetError, excerpt
-from fastdet.data.split_lists import assign_splits, find_split_lists
+from fastdet.data.readers.draft import Draft, DraftImage
+from fastdet.data.readers.lists import assign_splits, find_split_lists
+from fastdet.data.readers.pairing import pair_by_stem, without_masks
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import msgspec
 
-from fastdet.data.draft import Draft
 from fastdet.data.files import FileTree, group_by_folder, read_bytes, stem
-from fastdet.data.pairing import loose_stem
-from fastdet.data.split_names import mentioned_split
+from fastdet.data.readers.draft import Draft
+from fastdet.data.readers.pairing import loose_stem
+from fastdet.data.splits.names import mentioned_split
 
 MAX_JSON_BYTES = 2 << 30
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdet.data.draft import Draft
 from fastdet.data.files import progress
-from fastdet.data.images import ImageHeader, Orientation, inspect_image
+from fastdet.data.images.decoding import ImageHeader, Orientation, inspect_image
 from fastdet.data.problems import DatasetError, excerpt
+from fastdet.data.readers.draft import Draft
 from fastdet.data.records import PackedStrings, Split
 
 Boxes = NDArray[np.float64]

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from fastdet.data.problems import DatasetError, Problem
 from fastdet.data.records import Split
-from fastdet.data.split_names import STANDARD_SPLITS, exact_split, split_rank
+from fastdet.data.splits.names import STANDARD_SPLITS, exact_split, split_rank
 from fastdet.errors import FastdetError
 
 HELD_OUT_SHARE = 0.1

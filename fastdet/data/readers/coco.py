@@ -11,13 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdet.data.class_names import class_key
-from fastdet.data.coco_files import CocoFile, CocoImage, Id, parse_coco_file
-from fastdet.data.draft import OBJECT_ROW, Draft, DraftImage, split_for_the_rest
 from fastdet.data.files import FileTree, folder_of, name_key, stem
-from fastdet.data.pairing import without_masks
 from fastdet.data.problems import excerpt
-from fastdet.data.references import ImageIndex
-from fastdet.data.split_names import STANDARD_SPLITS, split_rank
+from fastdet.data.readers.coco_files import CocoFile, CocoImage, Id, parse_coco_file
+from fastdet.data.readers.draft import OBJECT_ROW, Draft, DraftImage, split_for_the_rest
+from fastdet.data.readers.pairing import without_masks
+from fastdet.data.readers.references import ImageIndex
+from fastdet.data.splits.names import STANDARD_SPLITS, split_rank
 
 _SKIPPED, _UNKNOWN = -1, -2
 _IMAGE_FOLDERS = ("data", "image", "images", "img", "imgs", "jpegimages")

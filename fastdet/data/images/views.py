@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdet.data.images import Pixels, resize_image
+from fastdet.data.images.decoding import Pixels, resize_image
 
 Window = tuple[float, float, float, float]
 

@@ -6,11 +6,11 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from fastdet.data.draft import Draft
 from fastdet.data.files import MAX_LIST_BYTES, FileTree, folder_of, group_by_folder, read_lines, stem
 from fastdet.data.problems import excerpt
-from fastdet.data.references import ImageIndex
-from fastdet.data.split_names import exact_split, mentioned_split
+from fastdet.data.readers.draft import Draft
+from fastdet.data.readers.references import ImageIndex
+from fastdet.data.splits.names import exact_split, mentioned_split
 
 _IMAGE_SETS = re.compile(r"(.*)[/\\]imagesets(?:[/\\]main)?", re.IGNORECASE)
 _PRESENCE_FLAG = re.compile(r"\s(-1|0|1)$")

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from fastdet.data.class_names import ClassNames
 from fastdet.data.files import group_by_folder
 from fastdet.data.problems import DatasetError, Problem
-from fastdet.data.split_names import STANDARD_SPLITS, split_rank
+from fastdet.data.splits.names import STANDARD_SPLITS, split_rank
 
 Layout = Literal["voc", "coco", "yolo"]
 

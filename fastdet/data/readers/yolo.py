@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
 
-from fastdet.data.draft import Draft, DraftImage
 from fastdet.data.files import MAX_ANNOTATION_BYTES, FileTree, folder_of, progress, read_lines, stem, suffix
-from fastdet.data.pairing import loose_stem, pair_by_stem
 from fastdet.data.problems import DatasetError, excerpt
-from fastdet.data.split_lists import assign_splits, find_split_lists
-from fastdet.data.yolo_description import Description, label_folder
+from fastdet.data.readers.draft import Draft, DraftImage
+from fastdet.data.readers.lists import assign_splits, find_split_lists
+from fastdet.data.readers.pairing import loose_stem, pair_by_stem
+from fastdet.data.readers.yolo_description import Description, label_folder
 
 # Rows are fractions of the image. Tools overshoot 1 a little; beyond this they can only be pixels or percentages.
 _MAX_FRACTION = 1.5

@@ -1,0 +1,1 @@
+"""Pixels: decoding, resizing and augmenting images."""
