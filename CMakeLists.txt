@@ -38,7 +38,9 @@ function(find_python_package name result)
     OUTPUT_VARIABLE folder COMMAND_ERROR_IS_FATAL ANY)
   set(${result} "${folder}" PARENT_SCOPE)
 endfunction()
-find_python_package(torch TORCH_FOLDER)
+if(NOT TORCH_FOLDER)
+  find_python_package(torch TORCH_FOLDER)
+endif()
 
 # What every native source is built with. Contraction is off so that all backends round alike.
 add_library(fastdet_common INTERFACE)

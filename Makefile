@@ -31,7 +31,7 @@ clean:
 
 $(VENV)/ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q $$($(call requirements,["build-system"]["requires"] + project["project"]["dependencies"]))
+	$(BIN)/pip install -q $$($(call requirements,["build-system"]["requires"] + project["dependency-groups"]["runtime"]))
 	touch $@
 
 $(VENV)/extra-%: $(VENV)/ready
