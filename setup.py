@@ -11,6 +11,7 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 from setuptools import Extension, setup
+from setuptools.command.build import build
 from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).parent.resolve()
@@ -43,6 +44,13 @@ def installed_torch_folder(requirement: Requirement) -> Path | None:
     return folder if (folder / "include").is_dir() else None
 
 
+class CleanBuild(build):
+    def run(self) -> None:
+        # Modules and libraries left by an earlier install would go into the wheel.
+        shutil.rmtree(Path(self.build_lib, "fastdet"), ignore_errors=True)
+        super().run()
+
+
 class CMakeBuild(build_ext):
     def run(self) -> None:
         package = ROOT / "fastdet" if self.inplace or self.editable_mode else Path(self.build_lib, "fastdet")
@@ -65,5 +73,5 @@ setup(
     # Building against the user's own torch spares a second one, of several gigabytes.
     setup_requires=[] if torch_folder else [str(runtime["torch"])],
     ext_modules=[Extension("fastdet._native", sources=[], optional=True)],
-    cmdclass={"build_ext": CMakeBuild},
+    cmdclass={"build": CleanBuild, "build_ext": CMakeBuild},
 )

@@ -248,6 +248,15 @@ def no_compiler(folder):
     case.check(native=False)
 
 
+def reinstall(folder):
+    case = Case(folder, hidden=COMPILERS)
+    (module := case.source / "fastdet/outdated.py").touch()
+    case.install(*BORROWING, case.source)
+    module.unlink()
+    case.install(*BORROWING, case.source)
+    expect(not (case.packages / "fastdet/outdated.py").exists(), "A file from the earlier build was installed")
+
+
 def compile_error(folder):
     case = Case(folder)
     for header in case.source.glob("csrc/**/*.h"):
@@ -258,6 +267,7 @@ def compile_error(folder):
 CASES = {
     "no-compiler": no_compiler,
     "compile-error": compile_error,
+    "reinstall": reinstall,
     "editable": editable,
     "sdist": sdist,
     "git-without-nvcc": git_without_nvcc,
