@@ -1,12 +1,14 @@
 """fastdet's operators as entrants, through their public calls, on whichever backend is in force when they run."""
 
 from functools import partial
+from importlib import import_module
 
 import torch
 
 from benchmarks.entrant import Entrant, with_backward
 from fastdet import ops
-from fastdet.backends import reference
+from fastdet.ops.core.dispatch import OPERATORS
+from fastdet.ops.yolo import reference
 
 DIFFERENTIATED = {"multibox_loss": 2, "yolo_loss": 1}  # how many of the first arguments
 DETECTORS = ("multiclass_nms", "ssd_detect", "yolo_detect")
@@ -37,5 +39,9 @@ def _yolo_loss_and_gradient(predictions, *others):
 
 def compiled_reference(name, *arguments):
     """It has no argument checks, and its loss yields the gradient from the same graph, without autograd."""
-    function = _yolo_loss_and_gradient if name == "yolo_loss" else getattr(reference, name)
+    function = (
+        _yolo_loss_and_gradient
+        if name == "yolo_loss"
+        else getattr(import_module(f"{OPERATORS[name].family}.reference"), name)
+    )
     return Entrant(partial(torch.compile(function, fullgraph=True, dynamic=False), *arguments, *DENSE[name]))

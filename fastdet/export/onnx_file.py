@@ -1,4 +1,4 @@
-"""PyTorch's exporter traces the network and the decoding; NMS is joined on as a graph of its own."""
+"""PyTorch's exporter traces the network and its detection operator."""
 
 import copy
 import json
@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -24,18 +24,18 @@ from fastdet.prediction.postprocess import clip_to_image, detection_options
 if TYPE_CHECKING:
     import onnx
 
-_CANDIDATES = ("all_boxes", "clipped_boxes", "all_scores")
+_OPSET = 18
 _MAX_FILE_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the graph
 
 
-class _Candidates(nn.Module):
-    def __init__(self, model: Detector) -> None:
+class _PixelsToBoxes(nn.Module):
+    def __init__(self, model: Detector, options: dict[str, Any]) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.options = model, options
 
-    def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        boxes, scores = self.model.candidates(self.model(images.permute(0, 3, 1, 2)))
-        return boxes, clip_to_image(boxes), scores
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        found = self.model.detect(self.model(images.permute(0, 3, 1, 2)), **self.options)
+        return clip_to_image(found.boxes), found.scores, found.labels, found.counts
 
 
 def export_onnx(
@@ -59,38 +59,29 @@ def export_onnx(
         raise FastdetError("Export needs two more packages: run `pip install onnx onnxscript`")
     import onnx
 
-    from fastdet.export.nms_graph import OPSET, nms_graph
-
     detector = copy.deepcopy(unwrap(model)).float().cpu() if isinstance(model, nn.Module) else load_model(model)
     if sum(weight.nbytes for weight in detector.parameters()) > _MAX_FILE_BYTES:
         raise FastdetError("The model's weights exceed the 2 GB that one ONNX file can hold")
     with atomic_write(out) as temporary:
-        network = _trace(detector, OPSET)
-        nms = nms_graph(**options, ir_version=network.ir_version)
-        whole = onnx.compose.merge_models(
-            onnx.compose.add_prefix(network, "network/", rename_inputs=False, rename_outputs=False),
-            nms,
-            [(name, name) for name in _CANDIDATES],
-            name=detector.architecture,
-            producer_name="fastdet",
-            producer_version=__version__,
-        )
+        whole = _trace(detector, options)
+        whole.graph.name = detector.architecture
+        whole.producer_name, whole.producer_version = "fastdet", __version__
         onnx.helper.set_model_props(whole, {"classes": json.dumps(detector.classes)})
         onnx.save_model(whole, temporary)
 
 
-def _trace(detector: Detector, opset: int) -> "onnx.ModelProto":
+def _trace(detector: Detector, options: dict[str, Any]) -> "onnx.ModelProto":
     # With one image the tracer would take the batch size for a constant.
     images = torch.zeros(2, detector.input_size, detector.input_size, 3, dtype=torch.uint8)
     try:
         with _quiet_exporter():
             program = torch.onnx.export(
-                _Candidates(detector).eval(),
+                _PixelsToBoxes(detector, options).eval(),
                 (images,),
                 input_names=["images"],
-                output_names=_CANDIDATES,
+                output_names=["boxes", "scores", "labels", "counts"],
                 dynamic_shapes=({0: "batch"},),
-                opset_version=opset,
+                opset_version=_OPSET,
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:

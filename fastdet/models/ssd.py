@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from fastdet import ops
-from fastdet.backends import reference
 from fastdet.errors import FastdetError
 from fastdet.models.detector import Detector, Normalization
 from fastdet.models.layers import he_initialize
@@ -17,6 +16,7 @@ from fastdet.models.losses import MultiBoxLoss
 from fastdet.models.pretrained import Pretrained, build_timm, build_vgg16
 from fastdet.models.priors import IMAGE_SIZE, PriorLayout
 from fastdet.models.ssd_necks import PaperNeck, TopDownNeck
+from fastdet.ops.detection.reference import ssd_candidates
 
 _OFFSETS = 4
 _PAPER_VARIANCES = (0.1, 0.2)
@@ -107,8 +107,7 @@ class SSD300(Detector):
 
     def candidates(self, outputs: SSDOutputs) -> tuple[Tensor, Tensor]:
         offsets, logits = outputs
-        boxes = reference.decode_boxes(offsets.float(), self.priors, *self.criterion.variances)
-        return boxes, logits.float().softmax(dim=-1)[..., 1:]
+        return ssd_candidates(offsets, logits, self.priors, *self.criterion.variances)
 
     def unrepresentable(self, boxes: Tensor, labels: Tensor) -> int:
         """How many truths are too small or thin for every prior: their best IoU is under 0.25."""

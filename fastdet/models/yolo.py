@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from fastdet import ops
-from fastdet.backends import reference
 from fastdet.errors import FastdetError
 from fastdet.models.backbone import Backbone, FeatureMap
 from fastdet.models.darknet import LEAKY_SLOPE, MAX_WEIGHTS, UNIT_NORMALIZATION, Darknet, is_body, leaky_conv
 from fastdet.models.detector import Detector, Normalization
 from fastdet.models.losses import YoloLoss
 from fastdet.models.pretrained import Pretrained, build_timm
+from fastdet.ops.yolo.reference import yolo_candidates
 
 MAX_INPUT_SIZE = 4096
 _BOX_SLOTS = 5
@@ -133,7 +133,7 @@ class YOLOv1(Detector):
         return ops.yolo_detect(outputs, self.num_classes, **options)
 
     def candidates(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
-        return reference.yolo_candidates(outputs.float(), self.num_classes)
+        return yolo_candidates(outputs.float(), self.num_classes)
 
     def unrepresentable(self, boxes: Tensor, labels: Tensor) -> int:
         """How many truths lose their cell to an earlier one."""

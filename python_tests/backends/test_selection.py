@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import fastdet
-from fastdet.backends import backend_problems, reference, selection
+from fastdet.backends import backend_problems, selection
+from fastdet.ops.core.dispatch import OPERATORS
 from python_tests.ops.support import ssd_case
 
 CALL = "import fastdet.ops, torch; call = lambda: fastdet.ops.nms(torch.ones(1, 4), torch.ones(1), 0.5).tolist();"
@@ -55,7 +56,7 @@ def test_a_forced_backend_that_cannot_run_raises():
 
 
 def test_other_devices_get_the_reference():
-    assert selection.find_kernel("nms", None, torch.device("mps")) is reference.nms
+    assert selection.default_backend("mps") == "reference"
 
 
 def test_forcing_stays_in_its_thread():
@@ -79,14 +80,56 @@ def test_the_gradient_uses_the_backend_of_its_forward_pass():
     assert "fastdet_native::multibox_loss_backward" not in operators
 
 
-def test_a_backend_that_loads_but_fails_on_the_device_is_passed_over(monkeypatch):
-    def fail(*_):
-        raise RuntimeError("no kernel image")
+@pytest.fixture
+def flaky(monkeypatch, request):
+    """The CPU's first choice is a backend that raises the errors in this list, one a call, and then works."""
+    errors, name = [], request.node.name
 
-    monkeypatch.setitem(selection.LOADERS, "unfit", lambda: selection.Backend(lambda _: fail, ("cpu",), "Rebuild"))
-    monkeypatch.setitem(selection.FASTEST_FIRST, "cpu", ("unfit", "reference"))
-    with pytest.warns(UserWarning, match=r"slower reference backend.*no kernel image.*Rebuild"):
-        assert selection.default_backend("cpu") == "reference"
-    assert "unfit" not in fastdet.available_backends()
-    with fastdet.use_backend("unfit"), pytest.raises(RuntimeError, match=r"unfit backend cannot run.*Rebuild"):
-        fastdet.ops.box_iou(torch.ones(1, 4), torch.ones(1, 4))
+    def kernel(*_):
+        if errors:
+            raise errors.pop()
+        return name
+
+    monkeypatch.setitem(selection.LOADERS, name, lambda: selection.Backend(lambda *_: kernel, ("cpu",), "Rebuild"))
+    monkeypatch.setitem(selection.FASTEST_FIRST, "cpu", (name, "reference"))
+    monkeypatch.setattr(selection, "_warned_of", set())
+    monkeypatch.setattr(OPERATORS["box_iou"], "kernels", selection.Kernels("fastdet.ops.iou", "box_iou"))
+    return name, errors
+
+
+def call():
+    return fastdet.ops.box_iou(torch.ones(1, 4), torch.ones(1, 4))
+
+
+def test_a_backend_that_keeps_failing_is_passed_over_and_seldom_tried(flaky):
+    name, errors = flaky
+    errors += [RuntimeError("no kernel image")] * 100
+    with pytest.warns(UserWarning, match=r"slower reference backend.*no kernel image.*Rebuild") as warned:
+        assert all(call().item() == 0 for _ in range(500))
+    assert (len(warned), len(errors)) == (1, 90)
+    assert name not in fastdet.available_backends()
+    with fastdet.use_backend(name), pytest.raises(RuntimeError, match=r"backend cannot run.*Rebuild"):
+        call()
+
+
+def test_a_passing_failure_is_not_remembered(flaky):
+    name, errors = flaky
+    errors.append(RuntimeError("the device is busy"))
+    with pytest.warns(UserWarning, match="slower reference backend"):
+        assert call().item() == 0
+    assert call() == name
+
+
+def test_running_out_of_memory_in_the_trial_changes_no_backend(flaky):
+    name, errors = flaky
+    errors.append(RuntimeError("CUDA error: out of memory"))
+    with pytest.raises(torch.OutOfMemoryError):
+        call()
+    assert call() == name
+
+
+def test_rocm_users_are_not_told_to_install_cuda(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setattr(torch.version, "cuda", None)
+    with pytest.raises(RuntimeError, match=r"for NVIDIA GPUs, and fastdet has none for AMD's \(ROCm\)$"):
+        selection.LOADERS["cuda"]()

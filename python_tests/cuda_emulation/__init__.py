@@ -42,5 +42,5 @@ def load(folder):
 
 def install_emulated_backend(config, monkeypatch):
     load(config.cache.mkdir("cuda_emulation"))
-    backend = selection.Backend(lambda name: getattr(getattr(torch.ops, NAMESPACE), name).default, ("cpu",))
+    backend = selection.Backend(lambda _, name: getattr(getattr(torch.ops, NAMESPACE), name).default, ("cpu",))
     monkeypatch.setitem(selection.LOADERS, "emulated", lambda: backend)

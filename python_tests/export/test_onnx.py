@@ -5,7 +5,6 @@ import pytest
 import torch
 
 import fastdet
-from fastdet import ops
 from fastdet.data import read_image, resize_image
 from fastdet.errors import FastdetError
 from fastdet.models import SSD300, YOLOv1
@@ -19,23 +18,6 @@ onnxruntime = pytest.importorskip("onnxruntime")
 def run(model, **inputs):
     session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
     return dict(zip((output.name for output in session.get_outputs()), session.run(None, inputs), strict=True))
-
-
-@pytest.mark.parametrize(("rows", "classes", "limit"), [(300, 4, 50), (300, 1, 400), (2, 2, 10)])
-def test_the_nms_graph_equals_our_kernel_ties_included(rows, classes, limit):
-    from fastdet.export.nms_graph import nms_graph
-
-    generator = torch.Generator().manual_seed(rows)
-    corners = torch.randint(0, 30, (3, rows, 2), generator=generator).float()
-    boxes = torch.cat([corners, corners + torch.randint(0, 15, (3, rows, 2), generator=generator)], dim=2)
-    scores = torch.randint(0, 9, (3, rows, classes), generator=generator) / 8
-    scores[1] = 0.25  # not above the threshold
-    options = {"score_threshold": 0.25, "iou_threshold": 0.5, "max_detections": limit}
-    graph = nms_graph(**options, ir_version=10).SerializeToString()
-    got = run(graph, all_boxes=boxes.numpy(), clipped_boxes=boxes.numpy(), all_scores=scores.numpy())
-    expected = ops.multiclass_nms(boxes, scores, **options)
-    for name, values in got.items():
-        np.testing.assert_array_equal(values, getattr(expected, name).numpy(), strict=True)
 
 
 def test_the_file_is_standard_self_contained_and_copes_with_empty_images(tmp_path, capfd):

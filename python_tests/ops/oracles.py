@@ -26,19 +26,3 @@ def detect(boxes, scores, score_threshold, iou_threshold, top_k, max_detections,
         if not any(iou(boxes[other], boxes[row]) > boxes.dtype.type(iou_threshold) for other in rivals):
             kept.append((row, label))
     return kept[:max_detections]
-
-
-def match(priors, boxes, labels, threshold):
-    """One image's matches."""
-    priors, boxes = priors.numpy(), boxes.numpy()
-    corners = np.concatenate([priors[:, :2] - priors[:, 2:] / 2, priors[:, :2] + priors[:, 2:] / 2], axis=1)
-    real = [g for g, box in enumerate(boxes) if labels[g] >= 0 and np.isfinite(box).all() and (box[2:] > box[:2]).all()]
-    pairs = sorted((-iou(boxes[g], corner), g, p) for g in real for p, corner in enumerate(corners))
-    matches = {}
-    for negated, truth, prior in pairs:
-        if negated < 0 and prior not in matches and truth not in matches.values():
-            matches[prior] = truth
-    for negated, truth, prior in pairs:
-        if -negated >= boxes.dtype.type(threshold):
-            matches.setdefault(prior, truth)
-    return [matches.get(prior, -1) for prior in range(len(priors))]

@@ -4,7 +4,9 @@ import pytest
 import torch
 
 import fastdet
-from python_tests.ops.support import FIXED_SHAPE_OPERATORS, OPERATORS, assert_same, example_step, random_boxes, ssd_case
+from python_tests.ops.examples import Example
+from python_tests.ops.specs import operators
+from python_tests.ops.support import assert_same, random_boxes, ssd_case
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
@@ -15,50 +17,49 @@ BUSY_CYCLES = 100_000_000
 
 
 def two_examples(name):
-    first, step = example_step(name, "cuda")
-    return step, first, example_step(name, "cuda")[0]
+    first = Example(name, "cuda")
+    return first.step, first.tensors, Example(name, "cuda").tensors
 
 
 def overwrite(arguments, values):
     for argument, value in zip(arguments, values, strict=True):
-        if isinstance(argument, torch.Tensor):
-            argument.copy_(value)
+        argument.copy_(value)
 
 
-@pytest.mark.parametrize("name", FIXED_SHAPE_OPERATORS)
+@pytest.mark.parametrize("name", operators(fixed_shape=True))
 def test_never_waits_for_the_gpu(ops, name):
-    arguments, step = example_step(name, "cuda")
-    step(*arguments)
+    step, arguments, _ = two_examples(name)
+    step(arguments)
     torch.cuda._sleep(10 * BUSY_CYCLES)
     idle = torch.cuda.current_stream().record_event()
-    step(*arguments)
+    step(arguments)
     assert not idle.query()
     torch.cuda.synchronize()
 
 
-@pytest.mark.parametrize("name", FIXED_SHAPE_OPERATORS)
+@pytest.mark.parametrize("name", operators(fixed_shape=True))
 def test_a_captured_graph_follows_new_inputs(ops, name):
     step, arguments, others = two_examples(name)
-    wanted = step(*others)
+    wanted = step(others)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        got = step(*arguments)
+        got = step(arguments)
     graph.replay()
     overwrite(arguments, others)
     graph.replay()
     assert_same(got, wanted)
 
 
-@pytest.mark.parametrize("name", OPERATORS)
+@pytest.mark.parametrize("name", operators())
 def test_runs_on_the_current_stream(ops, name):
     step, arguments, others = two_examples(name)
-    wanted = step(*others)
+    wanted = step(others)
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         # A kernel on any other stream would run now, on the old values.
         torch.cuda._sleep(BUSY_CYCLES)
         overwrite(arguments, others)
-        got = step(*arguments)
+        got = step(arguments)
     torch.cuda.synchronize()
     assert_same(got, wanted)
 

@@ -7,56 +7,42 @@ from contextlib import suppress
 
 import pytest
 import torch
-from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, Dataset
 
 import fastdet
-from python_tests.ops.support import OPERATORS, assert_same, example_step, registered_calls, ssd_case
-
-KERNELS = ["cpu-avx2", "cpu-baseline", "triton", "cuda", "emulated"]
-# The axes that no other argument pins down, by operator and argument.
-FREE_AXES = {
-    "box_iou": {"boxes1": [0], "boxes2": [0]},
-    "encode_boxes": {"boxes": [0]},
-    "decode_boxes": {"offsets": [0]},
-    "match_priors": {"priors": [0]},
-    "multibox_loss": {"logits": [2]},
-    "multibox_loss_backward": {"logits": [2]},
-    "multiclass_nms": {"scores": [2]},
-    "ssd_detect": {"logits": [2]},
-    "yolo_detect": {"predictions": [0]},
-}
+from python_tests.ops.examples import Example, registered_calls
+from python_tests.ops.specs import Sizes, all_specs, operators
+from python_tests.ops.support import assert_same, ssd_case
 
 
 def replacements(name, device):
-    """For each argument of each raw call: the operator, its name and value, and a call that replaces it."""
+    """For each argument of each raw call: its name and value, and a call that replaces it."""
     for operator, arguments in registered_calls(name, device):
         for place, (parameter, value) in enumerate(zip(operator._schema.arguments, arguments, strict=True)):
 
             def call(other, operator=operator, before=arguments[:place], after=arguments[place + 1 :]):
                 return operator(*before, other, *after)
 
-            yield operator._opname, parameter.name, value, call
+            yield parameter.name, value, call
 
 
-@pytest.mark.parametrize("name", OPERATORS)
-@pytest.mark.parametrize("ops", KERNELS, indirect=True)
-def test_raw_calls_refuse_shapes_that_do_not_fit(ops, name):
-    for operator, argument, value, call in replacements(name, ops.device):
+@pytest.mark.parametrize("name", operators())
+def test_raw_calls_refuse_shapes_that_do_not_fit(name):
+    for argument, value, call in replacements(name, "cpu"):
         if not isinstance(value, torch.Tensor):
             continue
-        free = FREE_AXES.get(operator, {}).get(argument, [])
+        free = all_specs()[name].free_axes.get(argument, [])
         shortened = [value.narrow(axis, 0, size - 1) for axis, size in enumerate(value.shape) if axis not in free]
-        for misfit in [*shortened, value.new_empty(0)]:
-            with pytest.raises((RuntimeError, ValueError, IndexError)):
+        for misfit in [*shortened, value.new_empty(0, 0, 0, 0, 0)]:
+            with pytest.raises(ValueError, match=" must "):
                 call(misfit.clone())
 
 
-@pytest.mark.parametrize("name", OPERATORS)
-@pytest.mark.parametrize("ops", KERNELS, indirect=True)
+@pytest.mark.parametrize("name", operators())
+@pytest.mark.parametrize("ops", ["cpu-avx2", "cpu-baseline", "triton", "cuda", "emulated"], indirect=True)
 def test_raw_calls_survive_any_values(ops, name):
     """Mostly for the sanitizers. Here, the operator must still give its usual answer afterwards."""
-    for _, argument, value, call in replacements(name, ops.device):
+    for argument, value, call in replacements(name, ops.device):
         wanted = call(value)
         if isinstance(value, torch.Tensor):
             noise = torch.randint(256, (value.nbytes,), dtype=torch.uint8, device=ops.device)
@@ -65,20 +51,19 @@ def test_raw_calls_survive_any_values(ops, name):
             others = {float: [-1.0, 1e300, float("nan")], int: [-7, 0, 14]}.get(type(value), [])
             others = [-1, 2**40] if argument == "top_k" else others
         for other in others:
-            with suppress(RuntimeError, ValueError, OverflowError):
+            with suppress(ValueError):
                 call(other)
         assert_same(call(value), wanted)
 
 
 @pytest.mark.parametrize("ops", ["reference", "cpu-avx2", "cpu-baseline", "cuda"], indirect=True)
 def test_several_threads_at_once(ops):
-    steps = [example_step(name, ops.device) for name in OPERATORS]
-    large = tree_map_only(torch.Tensor, lambda tensor: tensor.to(ops.device), ssd_case(8, 8732, 8, 20))
-    steps += [(large, example_step("multibox_loss")[1]), (large[:3], example_step("ssd_detect")[1])]
+    examples = [Example(name, ops.device) for name in operators()]
+    examples += [Example(name, ops.device, Sizes(8, 8732, 8, 20)) for name in ("multibox_loss", "ssd_detect")]
 
     def run_all(_):
         with fastdet.use_backend(ops.name):
-            return [step(*arguments) for arguments, step in steps]
+            return [example.step() for example in examples]
 
     wanted = run_all(None)
     with ThreadPoolExecutor(4) as pool:
@@ -106,13 +91,14 @@ def test_in_loader_workers(start_method):
 
 LONG_RUN = """
 import resource, torch
-from python_tests.ops.support import OPERATORS, example_step
+from python_tests.ops.examples import Example
+from python_tests.ops.specs import operators
 torch.set_num_threads(1)
-steps = [example_step(name) for name in OPERATORS]
+examples = [Example(name) for name in operators()]
 for calls in (5_000, 100_000):
-    for _ in range(calls // len(steps) + 1):
-        for arguments, step in steps:
-            step(*arguments)
+    for _ in range(calls // len(examples) + 1):
+        for example in examples:
+            example.step()
     print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 """
 

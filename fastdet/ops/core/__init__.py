@@ -1,0 +1,1 @@
+"""What the operator families share: argument checks, registration with torch, and box arithmetic."""

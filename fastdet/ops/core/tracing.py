@@ -1,0 +1,54 @@
+"""Whether a call is plain eager PyTorch, or something is watching or transforming it.
+
+No tracer is named here. The test lists what plain eager looks like, so one that does not exist yet fails it too.
+"""
+
+import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.overrides import has_torch_function
+
+# TorchScript compiles only the branch that this guards.
+is_scripting: Callable[[], bool] = torch.jit.is_scripting  # type: ignore[attr-defined]
+
+_PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, float, int, bool, str, type(None)})
+
+# A tracer, transform or mode works by adding its dispatch key to the thread's set, of which torch has no public view.
+_active_keys = torch._C._dispatch_tls_local_include_set
+_keys: Any = torch._C.DispatchKey
+_PLAIN_KEYS: Any = torch._C.DispatchKeySet(_keys.BackendSelect).add(_keys.ADInplaceOrView)
+_OTHER_KEYS: int = ~_PLAIN_KEYS.raw_repr()
+
+
+def is_plain_eager(arguments: tuple[Any, ...]) -> bool:
+    return (
+        not is_compiling()
+        and not _active_keys().raw_repr() & _OTHER_KEYS
+        and _PLAIN_TYPES.issuperset(map(type, arguments))
+        and not has_torch_function(arguments)
+    )
+
+
+def has_values(tensor: Tensor) -> bool:
+    """Whether Python may branch on the tensor's values. A subclass has them, unless it takes over dispatch."""
+    return (
+        not is_compiling()
+        and not _active_keys().raw_repr() & _OTHER_KEYS
+        and getattr(type(tensor), "__torch_dispatch__", None) is Tensor.__torch_dispatch__
+    )
+
+
+def is_exporting_onnx() -> bool:
+    # The first test spares every other caller the import of torch.onnx.
+    return (is_compiling() or torch.jit.is_tracing()) and torch.onnx.is_in_onnx_export()  # type: ignore[attr-defined, no-untyped-call]
+
+
+def quiet_tracer() -> AbstractContextManager[None]:
+    """The older ONNX exporter remarks on every size that is compared and every constant that is made."""
+    remark: Any = torch.jit.TracerWarning  # type: ignore[attr-defined]
+    return warnings.catch_warnings(action="ignore", category=remark)

@@ -1,0 +1,279 @@
+"""From class scores and boxes to each image's best detections.
+
+Once the candidates are listed, one program per image selects the best few hundred, sorts only those, and runs greedy
+NMS over them for all classes at once. It comes back for the next tranche only while it still lacks detections, so most
+candidates are never sorted or compared. When a tranche yields almost nothing, one sweep drops from the whole list what
+the kept boxes suppress, so that heaps of duplicates are not sorted either.
+"""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from fastdet.ops.core.triton.box_math import area, iou, load_box, nan_unless_finite, store_rows
+from fastdet.ops.core.triton.launch import Kernel, blocks, device_function, kernel
+from fastdet.ops.core.triton.ranking import SCAN, find_cut, key_value, precedes, rank_by_counting
+from fastdet.ops.detection.reference import DetectionTensors, Options
+from fastdet.ops.detection.triton_candidates import ROWS, list_scores, list_ssd
+from fastdet.ops.suppression.triton import beaten_by_kept
+
+# Sorting a tranche costs its length squared, and selecting it costs this many times the length of the list. Tranches
+# grow while the second dominates.
+SELECTION_COST = tl.constexpr(16)
+FIRST_TRANCHE = tl.constexpr(512)
+LONGEST_TRANCHE = tl.constexpr(4096)
+SORTED, SORT_RIVALS = tl.constexpr(128), tl.constexpr(64)
+CHUNK = tl.constexpr(64)
+KEPT_RIVALS = tl.constexpr(64)
+SWEEP_RIVALS = tl.constexpr(4)
+# In units of one comparison in a sweep: what a sweep spends besides on each candidate, and what sorting and NMS spend.
+SWEEP_COST, TRANCHE_COST = tl.constexpr(24), tl.constexpr(400)
+PADDING = tl.constexpr(512)
+
+
+@device_function
+def _read_list(source: tl.tuple, index: tl.tensor, mask: tl.tensor) -> tl.tuple:
+    return tl.load(source[0] + index, mask, 0), tl.load(source[1] + index, mask, 0), mask
+
+
+@device_function
+def _write_list(target: tl.tuple, index: tl.tensor, key: tl.tensor, position: tl.tensor, mask: tl.tensor) -> None:
+    tl.store(target[0] + index, key, mask)
+    tl.store(target[1] + index, position, mask)
+
+
+@device_function
+def _unsuppressed(
+    position: tl.tensor, mask: tl.tensor, image: tl.tuple, kept: tl.tuple, block: tl.constexpr
+) -> tl.tuple:
+    """The candidates' boxes and NMS groups, and which are finite and overlap no kept box."""
+    boxes, classes, class_agnostic, threshold = image
+    box = load_box(boxes + (position // classes).to(tl.int64) * 4, True)
+    group = tl.where(class_agnostic != 0, 0, position % classes)
+    free = mask & (nan_unless_finite(box) == 0)
+    return box, group, free ^ beaten_by_kept(box, group, free, kept, threshold, block)
+
+
+@device_function
+def _sweep(waiting: tl.tuple, count: tl.tensor, image: tl.tuple, kept: tl.tuple) -> tl.tensor:
+    """Drop the waiting candidates that can no longer be kept. Returns how many are left."""
+    left = 0
+    start = 0
+    while start < count:
+        index = start + tl.arange(0, SCAN)
+        key, position, mask = _read_list(waiting, index, index < count)
+        free = _unsuppressed(position, mask, image, kept, SWEEP_RIVALS)[2].to(tl.int32)
+        tl.debug_barrier()
+        _write_list(waiting, left + tl.cumsum(free, 0) - 1, key, position, free != 0)
+        left += tl.sum(free, 0)
+        start += SCAN
+    tl.debug_barrier()
+    return left
+
+
+@device_function
+def _sweep_pays(left: tl.tensor, rivals: tl.tensor, missing: tl.tensor, taken: tl.tensor, gain: tl.tensor) -> tl.tensor:
+    """Whether a sweep costs less than finding the missing detections at the last tranche's rate."""
+    needed = tl.minimum(missing.to(tl.int64) * taken // tl.maximum(gain, 1), left)
+    return needed * TRANCHE_COST > left.to(tl.int64) * (rivals + SWEEP_COST)
+
+
+@device_function
+def _take_tranche(
+    waiting: tl.tuple, count: tl.tensor, tranche: tl.tuple, room: tl.tensor, quotas: tl.tuple
+) -> tl.tuple:
+    """Move the best waiting candidates to the tranche, and close up the rest. Returns the lengths of both lists."""
+    seen, classes, top_k, has_top_k = quotas
+    cut_key, cut_position = find_cut(_read_list, waiting, (count, room // 2, room), count, waiting[0].dtype.element_ty)
+    taken = 0
+    left = 0
+    start = 0
+    while start < count:
+        index = start + tl.arange(0, SCAN)
+        key, position, wanted = _read_list(waiting, index, index < count)
+        if has_top_k:
+            wanted &= tl.load(seen + position % classes) < top_k
+        best = precedes(key, position, cut_key, cut_position)
+        # One scan counts both kinds, in the two halves of a word.
+        steps = tl.where(wanted, tl.where(best, 1, 1 << 16), 0)
+        ahead, total = tl.cumsum(steps, 0) - steps, tl.sum(steps, 0)
+        tl.debug_barrier()
+        _write_list(tranche, taken + (ahead & 0xFFFF), key, position, steps == 1)
+        _write_list(waiting, left + (ahead >> 16), key, position, steps > 1)
+        taken += total & 0xFFFF
+        left += total >> 16
+        start += SCAN
+    tl.debug_barrier()
+    return taken, left
+
+
+@device_function
+def _sort(tranche: tl.tuple, count: tl.tensor, ranked: tl.tuple) -> None:
+    start = 0
+    while start < count:
+        index = start + tl.arange(0, SORTED)
+        key, position, mask = _read_list(tranche, index, index < count)
+        _write_list(
+            ranked, rank_by_counting(_read_list, tranche, count, key, position, SORT_RIVALS), key, position, mask
+        )
+        start += SORTED
+    tl.debug_barrier()
+
+
+@device_function
+def _within_top_k(label: tl.tensor, mask: tl.tensor, seen: tl.tensor, top_k: tl.tensor) -> tl.tensor:
+    """Count a chunk towards its classes, and return which of its candidates are among their class's best."""
+    lane = tl.arange(0, CHUNK)
+    same = (label[:, None] == label[None, :]) & mask[:, None]
+    # The low half counts the earlier candidates of the class, and the high half the others.
+    tally = tl.sum(tl.where(same, tl.where(lane[:, None] < lane[None, :], 1, 1 << 16), 0), 0)
+    rank = tl.load(seen + label) + (tally & 0xFFFF)
+    tl.debug_barrier()
+    tl.store(seen + label, rank + 1, mask & (tally >> 16 == 1))
+    return mask & (rank < top_k)
+
+
+@device_function
+def _survivors(box: tl.tuple, group: tl.tensor, free: tl.tensor, threshold: tl.tensor) -> tl.tensor:
+    """Greedy NMS among the free boxes of a chunk. Each pass settles at least one more."""
+    lane = tl.arange(0, CHUNK)
+    down = (box[0][:, None], box[1][:, None], box[2][:, None], box[3][:, None])
+    across = (box[0][None, :], box[1][None, :], box[2][None, :], box[3][None, :])
+    rivals = (lane[:, None] < lane[None, :]) & (group[:, None] == group[None, :])
+    beats = rivals & (iou(down, area(down), across, area(across)) > threshold)
+    survivors = free
+    changed = 1
+    while changed != 0:
+        previous = survivors
+        survivors = free & (tl.max((beats & previous[:, None]).to(tl.int32), 0) == 0)
+        changed = tl.max((survivors != previous).to(tl.int32), 0)
+    return survivors
+
+
+@device_function
+def _write_detections(outputs: tl.tuple, place: tl.tensor, detections: tl.tuple, mask: tl.tensor) -> None:
+    store_rows(outputs[0], place, detections[0], mask)
+    for field in tl.static_range(1, 4):
+        tl.store(outputs[field] + place, detections[field], mask)
+
+
+@kernel(warps=16)
+def _keep_best(
+    boxes: tl.tensor,
+    keys: tl.tensor,
+    positions: tl.tensor,
+    tallies: tl.tensor,
+    kept_boxes: tl.tensor,
+    kept_scores: tl.tensor,
+    kept_labels: tl.tensor,
+    kept_rows: tl.tensor,
+    counts: tl.tensor,
+    list_length: tl.int64,
+    rows: tl.int32,
+    classes: tl.int32,
+    top_k: tl.int32,
+    capacity: tl.int32,
+    class_agnostic: tl.int32,
+    iou_threshold: tl.float64,
+) -> None:
+    dtype: tl.constexpr = boxes.dtype.element_ty
+    threshold = tl.full((), iou_threshold, dtype)
+    image = tl.program_id(0).to(tl.int64)
+    boxes += image * rows * 4
+    tallies += image * (classes + 1)
+    first = image * capacity
+    outputs = (kept_boxes + first * 4, kept_scores + first, kept_labels + first, kept_rows + first)
+    waiting = (keys + image * list_length, positions + image * list_length)
+    longest = tl.minimum(rows * classes, LONGEST_TRANCHE)
+    tranche = (waiting[0] + rows * classes, waiting[1] + rows * classes)
+    ranked = (tranche[0] + longest, tranche[1] + longest)
+    kept_groups = ranked[1] + longest
+
+    left = tl.load(tallies)
+    room = tl.full((), FIRST_TRANCHE, tl.int32)
+    context = (boxes, classes, class_agnostic, threshold)
+    found = 0
+    swept = 0
+    while (left > 0) & (found < capacity):
+        taken, left = _take_tranche(waiting, left, tranche, room, (tallies + 1, classes, top_k, top_k < rows))
+        _sort(tranche, taken, ranked)
+        found_before = found
+        start = 0
+        while (start < taken) & (found < capacity):
+            index = start + tl.arange(0, CHUNK)
+            key, position, free = _read_list(ranked, index, index < taken)
+            row, label = position // classes, position % classes
+            if top_k < rows:
+                free = _within_top_k(label, free, tallies + 1, top_k)
+            kept = (outputs[0], kept_groups, tl.full((), 0, tl.int32), found)
+            box, group, free = _unsuppressed(position, free, context, kept, KEPT_RIVALS)
+            survivors = _survivors(box, group, free, threshold)
+            place = found + tl.cumsum(survivors.to(tl.int32), 0) - 1
+            survivors &= place < capacity
+            _write_detections(outputs, place, (box, key_value(key, dtype), label, row), survivors)
+            tl.store(kept_groups + place, group, survivors)
+            found = tl.minimum(tl.max(place, 0) + 1, capacity)
+            tl.debug_barrier()
+            start += CHUNK
+        # Suppressed candidates count towards `top_k`, so with one they must stay.
+        if (top_k == rows) & _sweep_pays(left, found - swept, capacity - found, taken, found - found_before):
+            left = _sweep(waiting, left, context, (outputs[0], kept_groups, swept, found))
+            swept = found
+        if (room < LONGEST_TRANCHE) & (room * room // SELECTION_COST < left):
+            room *= 2
+
+    tl.store(counts + image, found)
+    while found < capacity:
+        spare = found + tl.arange(0, PADDING)
+        zero, none = tl.full((PADDING,), 0, dtype), tl.full((PADDING,), -1, tl.int64)
+        _write_detections(outputs, spare, ((zero, zero, zero, zero), zero, none, none), spare < capacity)
+        found += PADDING
+
+
+def detect(
+    lister: Kernel,
+    inputs: tuple[Tensor, ...],
+    settings: tuple[float, ...],
+    boxes: Tensor,
+    classes: int,
+    options: Options,
+) -> DetectionTensors:
+    """List the candidates from `inputs` and `settings`, then keep the best. `boxes` is valid in the listed rows."""
+    score_threshold, iou_threshold, top_k, capacity, class_agnostic = options
+    batch, rows, _ = boxes.shape
+    pairs = rows * classes
+    per_class = rows if top_k is None else min(top_k, rows)
+    # An image's list is followed by a tranche, the same sorted, and the groups of the kept boxes.
+    list_length = pairs + 2 * min(pairs, LONGEST_TRANCHE.value) + min(pairs, capacity)
+    keys = boxes.new_empty((batch, list_length), dtype=torch.uint64 if boxes.dtype is torch.float64 else torch.uint32)
+    positions = boxes.new_empty((batch, list_length), dtype=torch.int32)
+    # Per image: the number of candidates, then how many of each class have been ranked.
+    lists = (keys, positions, positions.new_zeros((batch, classes + 1)))
+    lister(batch * blocks(rows, ROWS), (*inputs, *lists), list_length, rows, classes, score_threshold, *settings)
+
+    shape = (batch, capacity)
+    labels = boxes.new_empty(shape, dtype=torch.int64)
+    outputs = (
+        boxes.new_empty((*shape, 4)),
+        boxes.new_empty(shape),
+        labels,
+        labels.new_empty(shape),
+        labels.new_empty(batch),
+    )
+    sizes = (list_length, rows, classes, per_class, capacity)
+    _keep_best(batch, (boxes, *lists, *outputs), *sizes, int(class_agnostic), iou_threshold)
+    return outputs
+
+
+def multiclass_nms(boxes: Tensor, scores: Tensor, *options: *Options) -> DetectionTensors:
+    classes = scores.shape[2]
+    return detect(list_scores, (scores,), (), boxes, classes, options)
+
+
+def ssd_detect(
+    offsets: Tensor, logits: Tensor, priors: Tensor, centre_variance: float, size_variance: float, *options: *Options
+) -> DetectionTensors:
+    _, _, columns = logits.shape
+    boxes = priors.new_empty(offsets.shape)
+    inputs = (offsets, logits, priors, boxes)
+    return detect(list_ssd, inputs, (centre_variance, size_variance), boxes, columns - 1, options)

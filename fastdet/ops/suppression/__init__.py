@@ -1,0 +1,103 @@
+"""Non-maximum suppression."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastdet.ops.core.checks import (
+    MASKS,
+    NUMBERS,
+    box_shape,
+    cast,
+    check_beside,
+    compute_dtype,
+    no_boxes_as_rows,
+    number,
+    wrong_type,
+)
+from fastdet.ops.core.dispatch import Operator
+from fastdet.ops.core.tracing import is_exporting_onnx, is_scripting
+
+__all__ = ["batched_nms", "nms"]
+
+_IDS = (torch.int64, *[dtype for dtype in NUMBERS if dtype is not torch.int64], *MASKS)
+
+
+def _as_integers(ids: Tensor) -> Tensor:
+    """Integers that are equal where the ids are."""
+    if ids.is_floating_point() and not is_exporting_onnx():  # ONNX compares floats, and cannot read their bits
+        ids = cast(ids, compute_dtype(ids)) + 0.0  # turns -0 into 0
+        return cast(ids.view(torch.int64 if ids.dtype is torch.float64 else torch.int32), torch.int64)
+    return ids if ids.is_floating_point() else ids.long()
+
+
+def _prepare(boxes: Tensor, scores: Tensor, groups: Tensor | None, iou_threshold: float) -> tuple[Any, ...]:
+    boxes = no_boxes_as_rows(boxes)
+    shape = (box_shape("boxes", boxes, ("N",))[0],)
+    check_beside("scores", scores, shape, boxes)
+    if groups is not None:
+        check_beside("idxs", groups, shape, boxes, _IDS)
+        groups = groups if groups.dtype is torch.int64 else _as_integers(groups)
+    dtype = compute_dtype(boxes, scores)
+    return cast(boxes, dtype), cast(scores, dtype), groups, number("iou_threshold", iou_threshold, 0.0, 1.0)
+
+
+def _fake(boxes: Tensor, *_: Any) -> Tensor:
+    return boxes.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64)
+
+
+_nms = Operator(
+    __name__,
+    "nms(Tensor boxes, Tensor scores, Tensor? groups, float iou_threshold) -> Tensor",
+    _prepare,
+    _fake,
+    onnx="onnx",
+)
+
+
+def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
+    """Exact greedy non-maximum suppression, in linear memory.
+
+    A row with a NaN score or a coordinate that is not finite is never kept and affects no other.
+
+    Args:
+        boxes: `[N,4]`.
+        scores: `[N]`.
+        iou_threshold: A box goes when its IoU with a kept box is strictly above it.
+
+    Returns:
+        The int64 indices of the kept boxes, by falling score.
+
+    >>> nms(torch.tensor([[0.0, 0, 9, 9], [1, 1, 9, 9], [20, 20, 30, 30]]), torch.tensor([0.5, 0.9, 0.7]), 0.5)
+    tensor([1, 2])
+    """
+    if is_scripting():
+        kept: Tensor = torch.ops.fastdet.nms(boxes, scores, None, iou_threshold)
+    else:
+        kept = _nms(boxes, scores, None, iou_threshold)
+    return kept
+
+
+def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
+    """`nms` within each group, such as a class.
+
+    Args:
+        boxes: `[N,4]`.
+        scores: `[N]`.
+        idxs: `[N]`, of any numbers. Only boxes with equal ones suppress one another.
+        iou_threshold: A box goes when its IoU with a kept box of its group is strictly above it.
+
+    Returns:
+        The int64 indices of the kept boxes of all groups, by falling score.
+
+    >>> batched_nms(torch.tensor([[0.0, 0, 9, 9]] * 3), torch.tensor([0.5, 0.9, 0.7]), torch.tensor([4, 4, -1]), 0.5)
+    tensor([1, 2])
+    """
+    if is_scripting():
+        kept: Tensor = torch.ops.fastdet.nms(boxes, scores, idxs, iou_threshold)
+    elif isinstance(idxs, (Tensor, torch.fx.Proxy)):
+        kept = _nms(boxes, scores, idxs, iou_threshold)
+    else:
+        raise wrong_type("idxs", idxs)
+    return kept

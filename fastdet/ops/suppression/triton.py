@@ -1,0 +1,234 @@
+"""Exact greedy non-maximum suppression in linear memory.
+
+Boxes are taken best first, a tranche at a time. One launch spreads two jobs over the GPU: testing the tranche against
+the boxes kept so far, and against itself, as a bit matrix. Then a single program holds that matrix in registers, finds
+the survivors and appends them to the kept boxes. The host waits once, for the final count.
+"""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from fastdet.ops.core.triton.box_math import (
+    area,
+    finite_area,
+    iou,
+    load_box,
+    load_rows,
+    nan_unless_finite,
+    shared_area,
+    store_rows,
+)
+from fastdet.ops.core.triton.launch import blocks, device_function, kernel
+from fastdet.ops.core.triton.ranking import rank_by_counting, rank_key
+
+# The largest bit matrix that fits the registers of one multiprocessor.
+TRANCHE = tl.constexpr(1024)
+WORD_BITS = tl.constexpr(32)
+WORDS = tl.constexpr(32)
+# The int32 workspace holds the bit matrix [WORDS, TRANCHE], a flag for each box that a kept one beats, and the count.
+FLAGS = tl.constexpr(32 * 1024)
+KEPT_COUNT = tl.constexpr(33 * 1024)
+MATRIX_COLUMNS = tl.constexpr(128)
+# Four boxes a thread, so that each kept box that it loads serves four pairs.
+SCREENED = tl.constexpr(512)
+SCREEN_RIVALS = tl.constexpr(8)
+# The kept boxes are dealt out to enough programs to fill a large GPU, if each then gets this many.
+MOST_SHARES = 256
+LEAST_SHARE = tl.constexpr(32)
+# Up to this many boxes, one launch that counts ranks is faster than `torch.sort`.
+MOST_COUNTED = 4096
+RANKED, RANK_RIVALS = tl.constexpr(32), tl.constexpr(256)
+
+# The division-free test is trusted outside this relative margin, which is over ten times its rounding error, and only
+# for thresholds and areas far from underflow and overflow.
+MARGIN = tl.constexpr(1e-5)
+LEAST_THRESHOLD = tl.constexpr(1e-3)
+LEAST_AREA, MOST_AREA = tl.constexpr(1e-30), tl.constexpr(1e30)
+
+
+@device_function
+def _strongest_rival(
+    measure: tl.constexpr, box: tl.tuple, group: tl.tensor, rivals: tl.tuple, setting: tl.tensor, block: tl.constexpr
+) -> tl.tensor:
+    """For each box, the highest `measure` against the rivals of its group, or 0 if that is more."""
+    rival_boxes, rival_groups, start, end = rivals
+    across = (box[0][None, :], box[1][None, :], box[2][None, :], box[3][None, :])
+    highest = tl.full((block, box[0].shape[0]), 0, box[0].dtype)
+    while start < end:
+        # Repeating the last rival changes nothing, and needs no mask.
+        index = tl.minimum(start + tl.arange(0, block), end - 1).to(tl.int64)[:, None]
+        value = measure(across, load_box(rival_boxes + index * 4, True), setting)
+        stronger = value > highest  # never for the NaN that an overflowing side can give
+        if rival_groups is not None:
+            stronger &= tl.load(rival_groups + index) == group[None, :]
+        highest = tl.where(stronger, value, highest)
+        start += block
+    return tl.max(highest, 0)
+
+
+@device_function
+def _excess(box: tl.tuple, rival: tl.tuple, share: tl.tensor) -> tl.tensor:
+    return shared_area(box, rival) - share * finite_area(rival)
+
+
+@device_function
+def _exact_iou(box: tl.tuple, rival: tl.tuple, _setting: tl.tensor) -> tl.tensor:
+    return iou(box, area(box), rival, area(rival))
+
+
+@device_function
+def beaten_by_kept(
+    box: tl.tuple, group: tl.tensor, alive: tl.tensor, kept: tl.tuple, threshold: tl.tensor, block: tl.constexpr
+) -> tl.tensor:
+    """Which living boxes overlap a kept one of their group. `kept` is their boxes, groups or None, start and end.
+
+    An IoU is above `t` when `intersection - s * rival area > s * own area`, with `s = t / (1 + t)`. That needs no
+    division. Only if rounding could decide the outcome for some box is the exact IoU computed.
+    """
+    share = (threshold.to(tl.float64) / (1 + threshold.to(tl.float64))).to(threshold.dtype)
+    own_area = area(box)
+    lead = _strongest_rival(_excess, box, group, kept, share, block) - share * own_area
+    most_area = tl.where(threshold >= LEAST_THRESHOLD, MOST_AREA, 0.0)
+    certain = (own_area >= LEAST_AREA) & (own_area <= most_area) & (tl.abs(lead) > own_area * MARGIN)
+    contested = alive & (own_area > 0)
+    beaten = lead > 0
+    if tl.max(tl.where(certain, 0, contested.to(tl.int32)), 0) != 0:
+        beaten = _strongest_rival(_exact_iou, box, group, kept, threshold, block // 4) > threshold
+    return contested & beaten
+
+
+@device_function
+def _read_scores(source: tl.tuple, index: tl.tensor, mask: tl.tensor) -> tl.tuple:
+    return rank_key(tl.load(source[0] + index, mask)), index, mask
+
+
+@kernel(warps=8)
+def _order_by_score(scores: tl.tensor, order: tl.tensor, count: tl.int32) -> None:
+    index = tl.program_id(0) * RANKED + tl.arange(0, RANKED)
+    key, position, mask = _read_scores((scores,), index, index < count)
+    tl.store(order + rank_by_counting(_read_scores, (scores,), count, key, position, RANK_RIVALS), index, mask)
+
+
+@device_function
+def _load_ranked(inputs: tl.tuple, rank: tl.tensor) -> tl.tuple:
+    """The boxes and groups at these places in the tranche. Past its end the boxes are empty."""
+    boxes, groups, order, size = inputs
+    row = tl.load(order + rank, rank < size, 0)
+    group = row
+    if groups is not None:
+        group = tl.load(groups + row)
+    return load_box(boxes + row * 4, rank < size), group
+
+
+@kernel(warps=4, registers=128)
+def _compare_tranche(
+    boxes: tl.tensor,
+    groups: tl.tensor,
+    order: tl.tensor,
+    kept_boxes: tl.tensor,
+    kept_groups: tl.tensor,
+    workspace: tl.tensor,
+    start: tl.int32,
+    size: tl.int32,
+    shares: tl.int32,
+    iou_threshold: tl.float64,
+) -> None:
+    threshold = tl.full((), iou_threshold, boxes.dtype.element_ty)
+    inputs = (boxes, groups, order + start, size)
+    screening = (size + (SCREENED - 1)) // SCREENED * shares
+    if tl.program_id(0) < screening:
+        kept_count = tl.load(workspace + KEPT_COUNT)
+        length = tl.maximum((kept_count + shares - 1) // shares, LEAST_SHARE)
+        first = tl.program_id(0) % shares * length
+        if first < kept_count:
+            place = tl.program_id(0) // shares * SCREENED + tl.arange(0, SCREENED)
+            screened, screened_group = _load_ranked(inputs, place)
+            kept = (kept_boxes, kept_groups, first, tl.minimum(first + length, kept_count))
+            beaten = beaten_by_kept(screened, screened_group, place < size, kept, threshold, SCREEN_RIVALS)
+            tl.store(workspace + FLAGS + place, 1, beaten)
+    else:
+        words = (size + (WORD_BITS - 1)) // WORD_BITS
+        word, left = (tl.program_id(0) - screening) % words, (tl.program_id(0) - screening) // words * MATRIX_COLUMNS
+        if word * WORD_BITS < left + MATRIX_COLUMNS:
+            bit, rank = tl.arange(0, WORD_BITS)[:, None], left + tl.arange(0, MATRIX_COLUMNS)
+            box, group = _load_ranked(inputs, rank[None, :])
+            rival, rival_group = _load_ranked(inputs, word * WORD_BITS + bit)
+            beats = (word * WORD_BITS + bit < rank[None, :]) & (iou(box, area(box), rival, area(rival)) > threshold)
+            if groups is not None:
+                beats &= group == rival_group
+            tl.store(workspace + word * TRANCHE + rank, tl.sum(beats.to(tl.int32) << bit, 0))
+
+
+@device_function
+def _pack(flags: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.reshape(flags.to(tl.int32), (WORDS, WORD_BITS)) << tl.arange(0, WORD_BITS)[None, :], 1)
+
+
+@kernel(warps=8)
+def _settle_tranche(
+    boxes: tl.tensor,
+    scores: tl.tensor,
+    groups: tl.tensor,
+    order: tl.tensor,
+    kept_rows: tl.tensor,
+    kept_boxes: tl.tensor,
+    kept_groups: tl.tensor,
+    workspace: tl.tensor,
+    start: tl.int32,
+    size: tl.int32,
+) -> None:
+    rank = tl.arange(0, TRANCHE)
+    row = tl.load(order + start + rank, rank < size, 0)
+    box, score = load_rows(boxes, row, rank < size, boxes.dtype.element_ty), tl.load(scores + row)
+    kept_count = tl.load(workspace + KEPT_COUNT, start > 0, 0)
+    unbeaten = tl.load(workspace + FLAGS + rank, start > 0, 0) == 0
+    free = (rank < size) & unbeaten & (nan_unless_finite(box) == 0) & (score == score)
+    # Only the words on or above the diagonal were written.
+    word, quad = tl.arange(0, WORDS)[:, None], rank[None, :] // 4 * 4
+    matrix = tl.load(workspace + word * TRANCHE + rank[None, :], (word * WORD_BITS <= quad) & (quad < size), 0)
+
+    # Each pass settles at least one more box, and the fixed point is the greedy answer.
+    survivors, packed = free, _pack(free)
+    changed = 1
+    while changed != 0:
+        survivors = free & (tl.max((matrix & packed[:, None]).to(tl.uint32, bitcast=True), 0) == 0)
+        previous = packed
+        packed = _pack(survivors)
+        changed = tl.max((packed != previous).to(tl.int32), 0)
+
+    place = kept_count + tl.cumsum(survivors.to(tl.int32), 0) - 1
+    tl.store(kept_rows + place, row, survivors)
+    store_rows(kept_boxes, place, box, survivors)
+    if groups is not None:
+        tl.store(kept_groups + place, tl.load(groups + row), survivors)
+    tl.debug_barrier()
+    tl.store(workspace + FLAGS + rank, 0)
+    tl.store(workspace + KEPT_COUNT, tl.max(place, 0) + 1)
+
+
+def _best_first(scores: Tensor, count: int) -> Tensor:
+    if count > MOST_COUNTED:
+        return scores.argsort(descending=True, stable=True)
+    order = scores.new_empty(count, dtype=torch.int64)
+    _order_by_score(blocks(count, RANKED), (scores, order), count)
+    return order
+
+
+def nms(boxes: Tensor, scores: Tensor, groups: Tensor | None, iou_threshold: float) -> Tensor:
+    count = scores.shape[0]
+    order = _best_first(scores, count)
+    if count == 0:
+        return order
+    kept_rows, kept_boxes = order.new_empty(count), boxes.new_empty((count, 4))
+    kept_groups = None if groups is None else groups.new_empty(count)
+    workspace = order.new_empty(KEPT_COUNT.value + 1, dtype=torch.int32)
+    compared = (boxes, groups, order, kept_boxes, kept_groups, workspace)
+    settled = (boxes, scores, groups, order, kept_rows, kept_boxes, kept_groups, workspace)
+    for start in range(0, count, TRANCHE.value):
+        size = min(count - start, TRANCHE.value)
+        shares = min(blocks(start, LEAST_SHARE), MOST_SHARES)
+        programs = blocks(size, SCREENED) * shares + blocks(size, WORD_BITS) * blocks(size, MATRIX_COLUMNS)
+        _compare_tranche(programs, compared, start, size, shares, iou_threshold)
+        _settle_tranche(1, settled, start, size)
+    return kept_rows[: int(workspace[KEPT_COUNT.value])]
