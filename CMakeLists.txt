@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.24)
+cmake_minimum_required(VERSION 3.25.2)  # the first with C++20 for CUDA
 project(fastdet LANGUAGES NONE)
 include(CheckLanguage)
 
@@ -53,9 +53,21 @@ target_compile_options(
   "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;$<$<BOOL:${FASTDET_WERROR}>:-Werror=all-warnings>>")
 target_link_directories(fastdet_common INTERFACE "${TORCH_FOLDER}/lib")
 
+# Every folder here is a family of operators, whose files are found by their names.
+set(FASTDET_FAMILIES "${PROJECT_SOURCE_DIR}/csrc/ops/*")
+
+# The bindings serve every backend. They are built as one file, so that torch's headers are read once.
+file(GLOB binding_sources CONFIGURE_DEPENDS "${FASTDET_FAMILIES}/binding.cpp")
+add_library(fastdet_bindings OBJECT EXCLUDE_FROM_ALL csrc/core/call.cpp ${binding_sources})
+set_target_properties(fastdet_bindings PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+target_link_libraries(fastdet_bindings PRIVATE fastdet_common)
+
 if(FASTDET_BACKENDS MATCHES "cpu")
-  add_subdirectory(csrc/cpu)
+  add_subdirectory(csrc/core/cpu)
 endif()
 if(FASTDET_BACKENDS MATCHES "cuda")
-  add_subdirectory(csrc/cuda)
+  add_subdirectory(csrc/core/cuda)
+endif()
+if(FASTDET_BACKENDS MATCHES "emulated")
+  add_subdirectory(python_tests/cuda_emulation)
 endif()

@@ -1,7 +1,7 @@
 """Check the CPU kernels with other compilers, for other processors, and under sanitizers.
 
-Each part builds csrc/cpu/check and runs the same random problems, and all must print the same digest. The `suite` part
-instead runs the operators' Python tests on a sanitized build, which also covers the binding to torch.
+Each part builds csrc/core/check and runs every family's random problems, and all must print the same digest. The
+`suite` part instead runs the operators' Python tests on a sanitized build, which also covers the bindings.
 On Debian the parts need: g++ clang g++-aarch64-linux-gnu qemu-user.
 """
 
@@ -75,7 +75,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     choices = [*PARTS, "suite"]
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(choices)}; all by default")
-    parser.add_argument("--trials", type=int, default=200, help="each calls all 14 kernels")
+    parser.add_argument("--trials", type=int, default=200, help="each calls every kernel")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(choices):
         parser.error(f"no such part: {', '.join(sorted(unknown))}")
@@ -87,7 +87,7 @@ def main():
         part = PARTS[name]
         if missing := [tool for tool in (part.compiler, *part.emulator[:1]) if not shutil.which(tool)]:
             sys.exit(f"The {name} part needs {' and '.join(missing)}.")
-        digest = run(*part.emulator, build(part, "fastdet_check") / "csrc/cpu/fastdet_check", str(options.trials))
+        digest = run(*part.emulator, build(part, "fastdet_check") / "csrc/core/cpu/fastdet_check", str(options.trials))
         print(f"{name}: {options.trials} trials, digest {digest}", flush=True)
         digests.add(digest)
     if len(digests) > 1:

@@ -1,8 +1,8 @@
 """The CUDA backend's own kernel source, compiled for the host and offered as the backend "emulated"."""
 
-import hashlib
 import os
 import subprocess
+import sys
 from functools import cache
 from pathlib import Path
 
@@ -12,22 +12,25 @@ from filelock import FileLock
 import fastdet.ops  # noqa: F401 (defines the schemas)
 from fastdet.backends import selection
 
-HERE = Path(__file__).parent
-CSRC = HERE.parent.parent / "csrc"
+ROOT = Path(__file__).parents[2]
 NAMESPACE = "fastdet_emulated"
 
 
 def build(folder):
-    sources = [*HERE.glob("*.h"), *HERE.glob("*.cpp"), *CSRC.glob("*.h"), *CSRC.glob("cuda/*.cuh")]
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(sources))).hexdigest()
-    library, torch_folder = folder / f"{digest[:16]}.so", Path(torch.__file__).parent
+    """Only the families that have changed since the last run are compiled."""
+    settings = {
+        "CMAKE_CXX_FLAGS_RELEASE": "-O1",
+        "Python_EXECUTABLE": sys.executable,
+        "FASTDET_BACKENDS": "emulated",
+        "FASTDET_PACKAGE": folder,
+    }
+    options = [f"-D{key}={value}" for key, value in settings.items()]
+    # Tests also run from environments that have not been activated.
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     with FileLock(folder / "lock"):
-        if not library.exists():
-            flags = "-std=c++20 -O1 -shared -fPIC -fvisibility=hidden -ffp-contract=off -fno-strict-aliasing"
-            command = [os.environ.get("CXX", "c++"), *flags.split(), "-DTORCH_TARGET_VERSION=0x020a000000000000"]
-            command += [f"-I{CSRC}", "-isystem", torch_folder / "include", HERE / "emulated.cpp"]
-            subprocess.run([*command, f"-L{torch_folder / 'lib'}", "-ltorch_cpu", "-o", library], check=True)
-    return library
+        for arguments in (["-G", "Ninja", "-S", ROOT, "-B", folder, *options], ["--build", folder]):
+            subprocess.run(["cmake", *arguments], env=environment, check=True)
+    return folder / "libfastdet_emulated.so"
 
 
 @cache

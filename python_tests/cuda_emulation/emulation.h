@@ -18,7 +18,7 @@
 #define __shared__ static
 #define __launch_bounds__(...)
 
-inline struct {
+inline struct Index {
   unsigned x;
 } threadIdx, blockIdx, blockDim;
 
@@ -39,7 +39,7 @@ struct Fiber {
 inline Fiber fibers[kMaxThreads];
 inline ucontext_t scheduler;
 inline std::function<void()> kernel_body;
-inline unsigned lane_values[kLanes], barrier_count;
+inline unsigned lane_values[kLanes], barrier_count, launches;
 
 inline void pause(Waiting waiting, unsigned value) {
   Fiber& fiber = fibers[threadIdx.x];

@@ -64,7 +64,7 @@ def test_an_unknown_instruction_set_is_refused():
 
 
 def test_the_build_notices_a_symbol_that_leaks(tmp_path):
-    script = Path(__file__).parents[2] / "csrc" / "cpu" / "check_symbols.cmake"
+    script = Path(__file__).parents[2] / "csrc" / "core" / "cpu" / "check_symbols.cmake"
 
     def check(namespace):
         source = f"namespace {namespace} {{ inline int shared() {{ return 1; }} }} auto use = {namespace}::shared;"

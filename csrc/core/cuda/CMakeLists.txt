@@ -1,0 +1,30 @@
+# Built whenever nvcc and a CUDA build of torch exist, with or without a GPU in sight.
+check_language(CUDA)
+if(NOT CMAKE_CUDA_COMPILER OR NOT EXISTS "${TORCH_FOLDER}/lib/libtorch_cuda.so")
+  message(STATUS "No nvcc, or torch has no CUDA support: not building the CUDA kernels.")
+  return()
+endif()
+set(chosen_architectures "${CMAKE_CUDA_ARCHITECTURES}$ENV{CUDAARCHS}")
+enable_language(CUDA)
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12)
+  message(WARNING "The CUDA kernels need nvcc 12 or newer: fastdet will use Triton on GPUs.")
+  return()
+endif()
+
+file(GLOB kernel_sources CONFIGURE_DEPENDS "${FASTDET_FAMILIES}/cuda*.cu")
+add_library(fastdet_cuda MODULE device.cu ${kernel_sources})
+set_target_properties(fastdet_cuda PROPERTIES CUDA_STANDARD 20 CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)
+if(NOT chosen_architectures)
+  # Code for 8.0 also runs on 8.6 and 8.9, but not on Jetson Orin's 8.7. The driver compiles the PTX of 9.0 for any later
+  # GPU that is not listed.
+  set(architectures 75-real 80-real 87-real 90)
+  if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
+    list(APPEND architectures 100-real 120-real)
+  endif()
+  set_target_properties(fastdet_cuda PROPERTIES CUDA_ARCHITECTURES "${architectures}")
+endif()
+target_compile_definitions(fastdet_cuda PRIVATE USE_CUDA)
+target_compile_options(fastdet_cuda PRIVATE --expt-relaxed-constexpr)
+target_link_libraries(fastdet_cuda PRIVATE fastdet_bindings fastdet_common torch_cpu torch_cuda)
+# The static CUDA runtime stays private, so that it cannot mix with torch's copy.
+target_link_options(fastdet_cuda PRIVATE LINKER:--exclude-libs,ALL)
