@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fastdet.ops.core.autograd import Gradient
-from fastdet.ops.core.checks import box_shape, cast, check_beside, compute_dtype, number
+from fastdet.ops.core.checks import box_shape, check_beside, number, promote
 from fastdet.ops.core.dispatch import Operator
 from fastdet.ops.core.geometry import MAX_LOG_SCALE, MIN_SIZE_RATIO
 from fastdet.ops.core.vmap import Batched
@@ -21,6 +21,8 @@ Gradients = tuple[Tensor, Tensor | None]
 
 def variance_pair(variances: Any) -> tuple[float, float]:
     """The user's one argument as the operators' two."""
+    if type(variances) is tuple and len(variances) == 2 and type(variances[0]) is type(variances[1]) is float:
+        return variances
     is_list = isinstance(variances, (tuple, list, Sequence)) or getattr(variances, "ndim", None) == 1
     if not is_list or len(variances) != 2:
         raise TypeError(f"variances must be a pair of numbers, got {variances!r}")
@@ -35,8 +37,7 @@ def check_variances(centre: float, size: float) -> None:
 def _prepare(name: str, values: Tensor, priors: Tensor, centre: float, size: float) -> tuple[Any, ...]:
     check_beside("priors", priors, (box_shape(name, values, ("...", "P"))[-2], 4), values)
     check_variances(centre, size)
-    dtype = compute_dtype(values, priors)
-    return cast(values, dtype), cast(priors, dtype), centre, size
+    return *promote(values, priors), centre, size
 
 
 def _encode_backward(
@@ -90,7 +91,7 @@ def _coder(name: str, first: str, backward: Callable[..., Gradients]) -> Callabl
         gradient=Gradient(backward, arguments=2, selective=True),
         batched=Batched((first,), any_rank=True),
         onnx="reference",
-    )
+    ).call
 
 
 _encode_boxes = _coder("encode_boxes", "boxes", _encode_backward)

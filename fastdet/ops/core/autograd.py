@@ -1,8 +1,7 @@
 """One derivative, in the two forms that torch needs: for a registered operator, and for an eager call."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,9 +12,8 @@ from fastdet.backends.selection import forced_backend
 Arguments = tuple[Any, ...]
 
 
-@dataclass(frozen=True)
-class Gradient:
-    """How to differentiate an operator.
+class Gradient(NamedTuple):
+    """How to differentiate an operator, whose tensors must come before its other arguments.
 
     Attributes:
         backward: Takes the gradient of each result, the prepared arguments, and the saved results. Returns a tuple
@@ -30,66 +28,6 @@ class Gradient:
     saved_results: int = 0
     selective: bool = False
 
-    def is_wanted(self, arguments: Arguments) -> bool:
-        if torch.is_grad_enabled():
-            for tensor in arguments[: self.arguments]:
-                if tensor.requires_grad:
-                    return True
-        return False
-
-    def detach_constants(self, arguments: Arguments) -> Arguments:
-        constants = arguments[self.arguments :]
-        return (
-            *arguments[: self.arguments],
-            *[value.detach() if isinstance(value, Tensor) and value.requires_grad else value for value in constants],
-        )
-
-    def save(self, ctx: Any, inputs: Arguments, output: Any) -> None:
-        ctx.backend = forced_backend.get()
-        tensors = [value for value in inputs if value is None or isinstance(value, Tensor)]
-        ctx.settings = [None if isinstance(value, Tensor) else value for value in inputs]
-        if self.saved_results:
-            results, saved = output[: -self.saved_results], output[-self.saved_results :]
-            tensors += saved
-            ctx.mark_non_differentiable(*saved)
-            ctx.set_materialize_grads(False)  # or autograd would fill large tensors of zeros for the saved results
-            ctx.results = [(result.shape, result.dtype) for result in results]
-        ctx.save_for_backward(*tensors)
-
-    def differentiate(self, ctx: Any, gradients: Arguments, prepare: Callable[..., Arguments] | None) -> Arguments:
-        """`prepare` is for arguments that were saved as the user gave them."""
-        tensors = iter(ctx.saved_tensors)
-        arguments: Any = [next(tensors) if value is None else value for value in ctx.settings]
-        if prepare:
-            arguments = prepare(*arguments)
-        if self.saved_results:
-            gradients = tuple(
-                arguments[0].new_zeros(shape, dtype=dtype) if gradient is None else gradient
-                for gradient, (shape, dtype) in zip(gradients, ctx.results, strict=False)
-            )
-        wanted = ctx.needs_input_grad[: self.arguments] if self.selective else ()
-        # The backward pass may run in another thread, or after `use_backend` has ended.
-        token = forced_backend.set(ctx.backend)
-        try:
-            found = self.backward(*wanted, *gradients, *arguments, *tensors)
-        finally:
-            forced_backend.reset(token)
-        return found + (None,) * (len(ctx.settings) - self.arguments)
-
-    def function(self, name: str, kernel: Callable[..., Any]) -> Any:
-        """The `autograd.Function` of eager calls, which takes prepared arguments."""
-
-        def forward(ctx: Any, *arguments: Any) -> Any:
-            output = kernel(*arguments)
-            self.save(ctx, arguments, output)
-            return output
-
-        def backward(ctx: Any, *gradients: Tensor) -> Arguments:
-            return self.differentiate(ctx, gradients, None)
-
-        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-        return type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
-
 
 def no_second_derivative(arguments: int) -> Gradient:
     """For a fused backward pass, whose own derivative would otherwise silently be zero."""
@@ -103,3 +41,69 @@ def no_second_derivative(arguments: int) -> Gradient:
 def in_forward_mode() -> bool:
     """Whether tensors may carry tangents, which a kernel would silently drop. torch has no public way to ask."""
     return forward_ad._current_level >= 0
+
+
+class Autograd:
+    """Applies a `Gradient` to an operator that takes this many tensors."""
+
+    def __init__(self, gradient: Gradient, tensor_count: int) -> None:
+        self.backward, self.differentiable, self.saved_results, self.selective = gradient
+        self.tensor_count = tensor_count
+
+    def detach_constants(self, arguments: Arguments) -> Arguments:
+        for place in range(self.differentiable, self.tensor_count):
+            if isinstance(constant := arguments[place], Tensor) and constant.requires_grad:
+                arguments = (*arguments[:place], constant.detach(), *arguments[place + 1 :])
+        return arguments
+
+    def save(self, ctx: Any, inputs: Arguments, output: Any) -> None:
+        tensors, results = inputs[: self.tensor_count], []
+        if self.saved_results:
+            tensors += (saved := tuple(output[-self.saved_results :]))
+            ctx.mark_non_differentiable(*saved)
+            ctx.set_materialize_grads(False)  # or autograd would fill large tensors of zeros for the saved results
+            results = [(result.shape, result.dtype) for result in output[: -self.saved_results]]
+        ctx.save_for_backward(*tensors)
+        ctx.call = inputs[self.tensor_count :], results, forced_backend.get()
+
+    def differentiate(self, ctx: Any, *gradients: Any, prepare: Callable[..., Arguments] | None = None) -> Arguments:
+        """`prepare` is for arguments that were saved as the user gave them."""
+        (settings, results, backend), tensors = ctx.call, ctx.saved_tensors
+        arguments = tensors[: self.tensor_count] + settings
+        if prepare:
+            arguments = prepare(*arguments)
+        if results:
+            gradients = gradients[: len(results)]
+            for place, (shape, dtype) in enumerate(results):
+                if gradients[place] is None:
+                    gradients = (*gradients[:place], tensors[0].new_zeros(shape, dtype=dtype), *gradients[place + 1 :])
+        wanted = ctx.needs_input_grad[: self.differentiable] if self.selective else ()
+        # The backward pass may run in another thread, or after `use_backend` has ended.
+        token = forced_backend.set(backend)
+        try:
+            found = self.backward(*wanted, *gradients, *arguments, *tensors[self.tensor_count :])
+        finally:
+            forced_backend.reset(token)
+        return found + (None,) * (len(arguments) - self.differentiable)
+
+    def around(self, name: str, run_kernel: Callable[[Arguments], Any]) -> Callable[[Arguments], Any]:
+        """The same function of prepared arguments, for eager calls, with the gradient where one is wanted."""
+
+        def forward(ctx: Any, *arguments: Any) -> Any:
+            output = run_kernel(arguments)
+            self.save(ctx, arguments, output)
+            return output
+
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(self.differentiate)}
+        function: Any = type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
+
+        def run(arguments: Arguments) -> Any:
+            for tensor in arguments[: self.differentiable]:
+                if tensor.requires_grad and torch.is_grad_enabled():
+                    break
+            else:
+                if not in_forward_mode():  # where the Function raises if there is a tangent
+                    return run_kernel(arguments)
+            return function.apply(*self.detach_constants(arguments))
+
+        return run

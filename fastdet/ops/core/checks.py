@@ -40,15 +40,15 @@ def check_size(name: str, size: int, what: str) -> None:
 
 def shape_of(name: str, tensor: Tensor, dtypes: Dtypes = FLOATS) -> torch.Size:
     """The shape of an argument that must be a tensor of one of these dtypes."""
-    if not isinstance(tensor, Tensor) or tensor.dtype not in dtypes:
-        raise wrong_type(name, tensor, dtypes)
-    if type(elements := tensor.numel()) is int and not 0 < elements <= MAX_SIZE:
+    if type(tensor) is not Tensor or tensor.dtype not in dtypes or not 0 < tensor.numel() <= MAX_SIZE:
+        if not isinstance(tensor, Tensor) or tensor.dtype not in dtypes:
+            raise wrong_type(name, tensor, dtypes)
         for size in tensor.shape:
             check_size(name, size, "elements along a dimension")
     return tensor.shape
 
 
-def shape_with(name: str, tensor: Tensor, *axes: str, dtypes: Dtypes = FLOATS) -> torch.Size:
+def shape_with(name: str, tensor: Tensor, axes: tuple[str, ...], dtypes: Dtypes = FLOATS) -> torch.Size:
     """The shape of an argument that must have these axes."""
     shape = shape_of(name, tensor, dtypes)
     if len(shape) != len(axes):
@@ -64,9 +64,9 @@ def box_shape(name: str, boxes: Tensor, axes: tuple[str, ...], dtypes: Dtypes = 
     return shape
 
 
-def no_boxes_as_rows(boxes: Tensor) -> Tensor:
-    """`torch.empty(0)`, the usual way to say "no boxes", as `[0,4]`. Anything else is left for the checks."""
-    return boxes.reshape(0, 4) if isinstance(boxes, Tensor) and boxes.ndim == 1 and len(boxes) == 0 else boxes
+def is_no_boxes(boxes: Tensor) -> bool:
+    """Whether this is `torch.empty(0)`, which torchvision takes for `[0,4]`. Ask only once `box_shape` has failed."""
+    return isinstance(boxes, Tensor) and boxes.shape == (0,)
 
 
 def check_device(name: str, tensor: Tensor, first: Tensor) -> None:
@@ -87,7 +87,10 @@ def check_beside(name: str, tensor: Tensor, shape: tuple[int, ...], first: Tenso
 
 def check_truths(boxes: Tensor, labels: Tensor, first: Tensor, batch: int | None = None) -> None:
     images, truths, _ = box_shape("boxes", boxes, ("B", "G"))
-    check_beside("boxes", boxes, (images if batch is None else batch, truths, 4), first)
+    if batch is not None:
+        check_beside("boxes", boxes, (batch, truths, 4), first)
+    elif boxes is not first:
+        check_device("boxes", boxes, first)
     check_beside("labels", labels, (images, truths), first, LABELS)
     check_size("boxes", images * truths, "truths in a batch")
 
@@ -107,6 +110,18 @@ def storage_dtype(dtype: torch.dtype, first: Tensor, *others: Tensor) -> torch.d
     return first.dtype if dtype is torch.float32 else dtype
 
 
+def promote(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    """Both in their compute dtype."""
+    if first.dtype is second.dtype is torch.float32:
+        return first, second
+    dtype = compute_dtype(first, second)
+    return first.to(dtype), second.to(dtype)
+
+
+def in_compute_dtype(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dtype is torch.float32 or tensor.dtype is torch.float64 else tensor.float()
+
+
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype is dtype else tensor.to(dtype)
 
@@ -123,7 +138,8 @@ def _converted(name: str, value: Any, convert: Callable[[Any], Any], wanted: str
 
 def number(name: str, value: Any, lowest: float = -math.inf, highest: float = math.inf) -> float:
     if type(value) is not float:
-        value = _converted(name, value, float, "a number")
+        small_integer = type(value) is int and -MAX_INTEGER <= value <= MAX_INTEGER
+        value = float(value) if small_integer else _converted(name, value, float, "a number")
     if not lowest <= value <= highest:
         raise ValueError(f"{name} must be a number in {lowest:g}..{highest:g}, got {value}")
     return value  # type: ignore[no-any-return]

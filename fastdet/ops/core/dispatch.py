@@ -6,6 +6,7 @@ straight to the kernel, because the trip through torch's dispatcher and back wou
 """
 
 from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from typing import Any, Literal
 
@@ -16,7 +17,7 @@ from torch.utils._pytree import _register_namedtuple
 from fastdet.backends import native
 from fastdet.backends.selection import Kernels, forced_backend, is_out_of_memory
 from fastdet.ops.core import checks
-from fastdet.ops.core.autograd import Arguments, Gradient, in_forward_mode
+from fastdet.ops.core.autograd import Arguments, Autograd, Gradient, in_forward_mode
 from fastdet.ops.core.tracing import is_exporting_onnx, is_plain_eager, quiet_tracer
 from fastdet.ops.core.vmap import Batched, vmap_rule
 
@@ -53,9 +54,8 @@ class Operator:
         onnx: Literal["reference", "onnx"] | None = None,
     ) -> None:
         self.family, self.name = family, schema[: schema.index("(")]
-        self.prepare, self.fake, self.gradient, self.onnx = prepare, fake, gradient, onnx
+        self.prepare, self.fake, self.onnx = prepare, fake, onnx
         self.kernels = Kernels(family, self.name)
-        self.function: Any = gradient and gradient.function(self.name, self._run_kernel)
         OPERATORS[self.name] = self
 
         _native.define(schema)
@@ -67,26 +67,27 @@ class Operator:
         names = [name for name, _ in self.parameters]
         torch.library.register_fake(self.registered, lambda *arguments: fake(*prepare(*arguments)), lib=_public)
         torch.library.register_vmap(self.registered, vmap_rule(self.registered, names, batched), lib=_public)
+
+        self.autograd = None
+        self._run_eagerly: Callable[[Arguments], Any] = self._run_kernel
         if gradient is None:
             _public.impl(self.name, torch.library.fallthrough_kernel, "Autograd")
-        else:
-            torch.library.register_autograd(
-                self.registered,
-                lambda ctx, *gradients: gradient.differentiate(ctx, gradients, prepare),
-                setup_context=gradient.save,
-                lib=_public,
-            )
+            return
+        self.autograd = Autograd(gradient, sum("Tensor" in kind for _, kind in self.parameters))
+        self._run_eagerly = self.autograd.around(self.name, self._run_kernel)
+        backward = partial(self.autograd.differentiate, prepare=prepare)
+        torch.library.register_autograd(self.registered, backward, setup_context=self.autograd.save, lib=_public)
 
-    def __call__(self, *arguments: Any) -> Any:
-        if not is_plain_eager(arguments):
-            return self._call_registered(arguments)
-        return (self._run_with_autograd if self.gradient else self._run_kernel)(*self.prepare(*arguments))
+    def call(self, *arguments: Any) -> Any:
+        if is_plain_eager(arguments):
+            return self._run_eagerly(self.prepare(*arguments))
+        return self._call_registered(arguments)
 
     def call_prepared(self, *arguments: Any) -> Any:
         """The same for a backward pass, whose arguments need no second check."""
-        return self._run_with_autograd(*arguments) if is_plain_eager(arguments) else self._call_registered(arguments)
+        return self._run_eagerly(arguments) if is_plain_eager(arguments) else self._call_registered(arguments)
 
-    def _run_kernel(self, *arguments: Any) -> Any:
+    def _run_kernel(self, arguments: Arguments) -> Any:
         kernel = self.kernels[forced_backend.get(), arguments[0].device]
         try:
             return (kernel or self.fake)(*arguments)
@@ -94,12 +95,6 @@ class Operator:
             if is_out_of_memory(error) and not isinstance(error, torch.OutOfMemoryError):
                 raise torch.OutOfMemoryError(f"{self.name}: {error}") from error
             raise
-
-    def _run_with_autograd(self, *arguments: Any) -> Any:
-        # In forward mode the Function raises if there is a tangent.
-        if self.gradient and (self.gradient.is_wanted(arguments) or in_forward_mode()):
-            return self.function.apply(*self.gradient.detach_constants(arguments))
-        return self._run_kernel(*arguments)
 
     def _call_registered(self, arguments: Arguments) -> Any:
         arguments = tuple(
@@ -109,13 +104,13 @@ class Operator:
             with quiet_tracer():
                 arguments = self.prepare(*arguments)
             return getattr(import_module(f"{self.family}.{self.onnx}"), self.name)(*arguments)
-        return self.registered(*(self.gradient.detach_constants(arguments) if self.gradient else arguments))
+        return self.registered(*(self.autograd.detach_constants(arguments) if self.autograd else arguments))
 
     @torch.no_grad()
     def _run_registered(self, *arguments: Any) -> Any:
-        if self.gradient and in_forward_mode():
+        if self.autograd and in_forward_mode():
             raise NotImplementedError(f"fastdet's {self.name} has no forward-mode derivative (jvp)")
-        result = self._run_kernel(*self.prepare(*arguments))
+        result = self._run_kernel(self.prepare(*arguments))
         # Compiled code relies on the fake kernel's strides.
         return result.contiguous() if isinstance(result, Tensor) else tuple(tensor.contiguous() for tensor in result)
 

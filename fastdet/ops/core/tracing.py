@@ -26,12 +26,9 @@ _OTHER_KEYS: int = ~_PLAIN_KEYS.raw_repr()
 
 
 def is_plain_eager(arguments: tuple[Any, ...]) -> bool:
-    return (
-        not is_compiling()
-        and not _active_keys().raw_repr() & _OTHER_KEYS
-        and _PLAIN_TYPES.issuperset(map(type, arguments))
-        and not has_torch_function(arguments)
-    )
+    if is_compiling() or _active_keys().raw_repr() & _OTHER_KEYS or has_torch_function(arguments):
+        return False
+    return _PLAIN_TYPES.issuperset(map(type, arguments))
 
 
 def has_values(tensor: Tensor) -> bool:

@@ -52,7 +52,7 @@ def prepare_options(
 ) -> tuple[Any, ...]:
     return (
         number("score_threshold", score_threshold),
-        number("iou_threshold", iou_threshold, 0, 1),
+        number("iou_threshold", iou_threshold, 0.0, 1.0),
         None if top_k is None else integer("top_k", top_k, 0, MAX_INTEGER),
         integer("max_detections", max_detections),
         class_agnostic,
@@ -79,7 +79,7 @@ def detection_operator(
 
 
 def _prepare_scores(boxes: Tensor, scores: Tensor, *options: Any) -> tuple[Any, ...]:
-    batch, rows, classes = shape_with("scores", scores, "B", "N", "C")
+    batch, rows, classes = shape_with("scores", scores, ("B", "N", "C"))
     check_size("scores", rows * classes, "scores in an image")
     check_beside("boxes", boxes, (batch, rows, 4), scores)
     dtype = compute_dtype(boxes, scores)
@@ -137,7 +137,7 @@ def multiclass_nms(
     tensor([0.9000, 0.7000])
     """
     options = score_threshold, iou_threshold, top_k, max_detections, bool(class_agnostic)
-    return Detections(*_multiclass_nms(boxes, scores, *options))
+    return Detections(*_multiclass_nms.call(boxes, scores, *options))
 
 
 def ssd_detect(
@@ -167,4 +167,4 @@ def ssd_detect(
     [{'boxes': tensor([[ 0.,  0., 10., 10.]]), 'scores': tensor([0.5000]), 'labels': tensor([0])}]
     """
     options = score_threshold, iou_threshold, top_k, max_detections, bool(class_agnostic)
-    return Detections(*_ssd_detect(offsets, logits, priors, *variance_pair(variances), *options))
+    return Detections(*_ssd_detect.call(offsets, logits, priors, *variance_pair(variances), *options))

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fastdet.ops.core.autograd import Gradient
-from fastdet.ops.core.checks import NUMBERS, box_shape, cast, check_device, compute_dtype, no_boxes_as_rows
+from fastdet.ops.core.checks import NUMBERS, box_shape, check_device, is_no_boxes, promote
 from fastdet.ops.core.dispatch import Operator
 from fastdet.ops.core.geometry import area, corners, overlap
 from fastdet.ops.core.tracing import is_plain_eager, is_scripting
@@ -14,12 +14,15 @@ __all__ = ["box_iou"]
 
 
 def _prepare(boxes1: Tensor, boxes2: Tensor) -> tuple[Tensor, Tensor]:
-    boxes1, boxes2 = no_boxes_as_rows(boxes1), no_boxes_as_rows(boxes2)
-    shape1 = box_shape("boxes1", boxes1, ("...", "N"), NUMBERS)
-    shape2 = box_shape("boxes2", boxes2, ("...", "M"), NUMBERS)
+    try:
+        shape1 = box_shape("boxes1", boxes1, ("...", "N"), NUMBERS)
+        shape2 = box_shape("boxes2", boxes2, ("...", "M"), NUMBERS)
+    except ValueError:
+        if not (is_no_boxes(boxes1) or is_no_boxes(boxes2)):
+            raise
+        return _prepare(*[boxes.reshape(0, 4) if is_no_boxes(boxes) else boxes for boxes in (boxes1, boxes2)])
     check_device("boxes2", boxes2, boxes1)
-    dtype = compute_dtype(boxes1, boxes2)
-    boxes1, boxes2 = cast(boxes1, dtype), cast(boxes2, dtype)
+    boxes1, boxes2 = promote(boxes1, boxes2)
     if (len(shape1) > 2 or len(shape2) > 2) and shape1[:-2] != shape2[:-2]:
         if any(a != b and a != 1 and b != 1 for a, b in zip(shape1[-3::-1], shape2[-3::-1], strict=False)):
             raise ValueError(f"boxes2's shape {list(shape2)} must broadcast with boxes1's {list(shape1)} before M")
@@ -99,5 +102,5 @@ def box_iou(boxes1: Tensor, boxes2: Tensor, fmt: str = "xyxy") -> Tensor:
     if is_scripting():
         iou: Tensor = torch.ops.fastdet.box_iou(boxes1, boxes2)
     else:
-        iou = _box_iou(boxes1, boxes2)
+        iou = _box_iou.call(boxes1, boxes2)
     return iou

@@ -10,12 +10,12 @@ from torch.nn.utils.rnn import pad_sequence
 from fastdet.ops.core.checks import (
     LABELS,
     box_shape,
-    cast,
     check_beside,
     check_device,
     check_truths,
     compute_dtype,
     number,
+    promote,
 )
 from fastdet.ops.core.dispatch import Operator
 from fastdet.ops.core.vmap import Batched
@@ -26,8 +26,8 @@ __all__ = ["match_priors", "pad_targets"]
 def _prepare(priors: Tensor, boxes: Tensor, labels: Tensor, iou_threshold: float) -> tuple[Any, ...]:
     box_shape("priors", priors, ("P",))
     check_truths(boxes, labels, priors)
-    dtype = compute_dtype(priors, boxes)
-    return cast(priors, dtype), cast(boxes, dtype), labels, number("iou_threshold", iou_threshold, 0, 1)
+    priors, boxes = promote(priors, boxes)
+    return priors, boxes, labels, number("iou_threshold", iou_threshold, 0, 1)
 
 
 _match_priors = Operator(
@@ -97,5 +97,5 @@ def match_priors(priors: Tensor, boxes: Tensor, labels: Tensor, iou_threshold: f
     >>> match_priors(priors, torch.tensor([[[0.0, 0, 10, 10], [1, 1, 6, 6]]]), torch.tensor([[0, 0]]))
     tensor([[ 0,  1, -1]])
     """
-    matches: Tensor = _match_priors(priors, boxes, labels, iou_threshold)
+    matches: Tensor = _match_priors.call(priors, boxes, labels, iou_threshold)
     return matches

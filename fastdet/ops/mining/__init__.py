@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from fastdet.ops.core.checks import MASKS, cast, check_beside, compute_dtype, number, shape_with
+from fastdet.ops.core.checks import MASKS, check_beside, in_compute_dtype, number, shape_with
 from fastdet.ops.core.dispatch import Operator
 from fastdet.ops.core.vmap import Batched
 
@@ -10,8 +10,8 @@ __all__ = ["mine_hard_negatives"]
 
 
 def _prepare(loss: Tensor, positive: Tensor, ratio: float) -> tuple[Tensor, Tensor, float]:
-    check_beside("positive", positive, shape_with("loss", loss, "B", "P"), loss, MASKS)
-    return cast(loss, compute_dtype(loss)), positive, number("ratio", ratio, 0)
+    check_beside("positive", positive, shape_with("loss", loss, ("B", "P")), loss, MASKS)
+    return in_compute_dtype(loss), positive, number("ratio", ratio, 0)
 
 
 _mine_hard_negatives = Operator(
@@ -37,5 +37,5 @@ def mine_hard_negatives(loss: Tensor, positive: Tensor, ratio: float = 3) -> Ten
     >>> mine_hard_negatives(torch.tensor([[9.0, 1, 5, 5]]), torch.tensor([[True, False, False, False]]), ratio=1)
     tensor([[False, False,  True, False]])
     """
-    mined: Tensor = _mine_hard_negatives(loss, positive, ratio)
+    mined: Tensor = _mine_hard_negatives.call(loss, positive, ratio)
     return mined

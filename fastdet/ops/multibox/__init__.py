@@ -22,6 +22,8 @@ from fastdet.ops.core.labels import check_label_range
 
 __all__ = ["MultiBoxTerms", "multibox_loss"]
 
+_LOGIT_AXES = ("B", "P", "num_classes + 1")
+
 
 class MultiBoxTerms(NamedTuple):
     localization: Tensor
@@ -33,9 +35,9 @@ make_exportable(MultiBoxTerms)
 
 def check_ssd_outputs(offsets: Tensor, logits: Tensor, priors: Tensor) -> torch.Size:
     """Returns the shape of the logits."""
-    batch, rows, columns = shape = shape_with("logits", logits, "B", "P", "num_classes + 1")
+    batch, rows, columns = shape = shape_with("logits", logits, _LOGIT_AXES)
     if columns == 0:
-        raise wrong_shape("logits", shape, "B", "P", "num_classes + 1")
+        raise wrong_shape("logits", shape, *_LOGIT_AXES)
     check_beside("offsets", offsets, (batch, rows, 4), logits)
     check_beside("priors", priors, (rows, 4), logits)
     return shape
@@ -169,6 +171,6 @@ def multibox_loss(
     >>> multibox_loss(torch.ones(1, 1, 4), torch.zeros(1, 1, 2), priors, boxes, torch.tensor([[0]]))
     MultiBoxTerms(localization=tensor(2.), confidence=tensor(0.6931))
     """
-    terms = _multibox_loss(offsets, logits, priors, boxes, labels, iou_threshold, ratio, *variance_pair(variances))
+    terms = _multibox_loss.call(offsets, logits, priors, boxes, labels, iou_threshold, ratio, *variance_pair(variances))
     check_label_range(labels, logits.shape[2] - 1)
     return MultiBoxTerms(terms[0], terms[1])

@@ -9,11 +9,11 @@ from fastdet.ops.core.checks import (
     MASKS,
     NUMBERS,
     box_shape,
-    cast,
     check_beside,
-    compute_dtype,
-    no_boxes_as_rows,
+    in_compute_dtype,
+    is_no_boxes,
     number,
+    promote,
     wrong_type,
 )
 from fastdet.ops.core.dispatch import Operator
@@ -27,20 +27,24 @@ _IDS = (torch.int64, *[dtype for dtype in NUMBERS if dtype is not torch.int64], 
 def _as_integers(ids: Tensor) -> Tensor:
     """Integers that are equal where the ids are."""
     if ids.is_floating_point() and not is_exporting_onnx():  # ONNX compares floats, and cannot read their bits
-        ids = cast(ids, compute_dtype(ids)) + 0.0  # turns -0 into 0
-        return cast(ids.view(torch.int64 if ids.dtype is torch.float64 else torch.int32), torch.int64)
+        ids = in_compute_dtype(ids) + 0.0  # turns -0 into 0
+        return ids.view(torch.int64 if ids.dtype is torch.float64 else torch.int32).long()
     return ids if ids.is_floating_point() else ids.long()
 
 
 def _prepare(boxes: Tensor, scores: Tensor, groups: Tensor | None, iou_threshold: float) -> tuple[Any, ...]:
-    boxes = no_boxes_as_rows(boxes)
-    shape = (box_shape("boxes", boxes, ("N",))[0],)
+    try:
+        shape = (box_shape("boxes", boxes, ("N",))[0],)
+    except ValueError:
+        if not is_no_boxes(boxes):
+            raise
+        boxes, shape = boxes.reshape(0, 4), (0,)
     check_beside("scores", scores, shape, boxes)
     if groups is not None:
         check_beside("idxs", groups, shape, boxes, _IDS)
         groups = groups if groups.dtype is torch.int64 else _as_integers(groups)
-    dtype = compute_dtype(boxes, scores)
-    return cast(boxes, dtype), cast(scores, dtype), groups, number("iou_threshold", iou_threshold, 0.0, 1.0)
+    boxes, scores = promote(boxes, scores)
+    return boxes, scores, groups, number("iou_threshold", iou_threshold, 0.0, 1.0)
 
 
 def _fake(boxes: Tensor, *_: Any) -> Tensor:
@@ -75,7 +79,7 @@ def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
     if is_scripting():
         kept: Tensor = torch.ops.fastdet.nms(boxes, scores, None, iou_threshold)
     else:
-        kept = _nms(boxes, scores, None, iou_threshold)
+        kept = _nms.call(boxes, scores, None, iou_threshold)
     return kept
 
 
@@ -97,7 +101,7 @@ def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: floa
     if is_scripting():
         kept: Tensor = torch.ops.fastdet.nms(boxes, scores, idxs, iou_threshold)
     elif isinstance(idxs, (Tensor, torch.fx.Proxy)):
-        kept = _nms(boxes, scores, idxs, iou_threshold)
+        kept = _nms.call(boxes, scores, idxs, iou_threshold)
     else:
         raise wrong_type("idxs", idxs)
     return kept

@@ -7,13 +7,13 @@ from torch import Tensor
 
 from fastdet.ops.core.autograd import Gradient, no_second_derivative
 from fastdet.ops.core.checks import (
-    cast,
     check_beside,
     check_size,
     check_truths,
-    compute_dtype,
+    in_compute_dtype,
     integer,
     number,
+    promote,
     shape_of,
     wrong_shape,
 )
@@ -52,7 +52,7 @@ def _prepare_targets(
     per_cell = integer("boxes_per_cell", boxes_per_cell, 1)
     check_size("the grid", size * size, "cells")
     check_size("a cell", classes + BOX_SLOTS * per_cell, "slots")
-    return cast(boxes, compute_dtype(boxes)), labels, classes, size, per_cell
+    return in_compute_dtype(boxes), labels, classes, size, per_cell
 
 
 def _fake_targets(boxes: Tensor, labels: Tensor, num_classes: int, grid_size: int, boxes_per_cell: int) -> Tensor:
@@ -66,8 +66,7 @@ def _prepare_loss(
     check_beside("targets", targets, predictions.shape, predictions)
     coord = number("coord_weight", coord_weight, 0, sys.float_info.max)
     noobj = number("noobj_weight", noobj_weight, 0, sys.float_info.max)
-    dtype = compute_dtype(predictions, targets)
-    return cast(predictions, dtype), cast(targets, dtype), classes, coord, noobj
+    return *promote(predictions, targets), classes, coord, noobj
 
 
 def _prepare_backward(
@@ -91,7 +90,7 @@ def _prepare_detection(predictions: Tensor, num_classes: int, *options: Any) -> 
     _, size, _, slots = predictions.shape
     rows = size * size * ((slots - classes) // BOX_SLOTS)
     check_size("predictions", rows * (classes or 1), "scores in an image")
-    return cast(predictions, compute_dtype(predictions)), classes, *prepare_options(*options)
+    return in_compute_dtype(predictions), classes, *prepare_options(*options)
 
 
 _yolo_targets = Operator(
@@ -141,7 +140,7 @@ def yolo_targets(
     >>> yolo_targets(torch.tensor([[[0.5, 0.0, 1.0, 0.25]]]), torch.tensor([[1]]), 2, 2, 1)[0, 0, 1]
     tensor([0.0000, 1.0000, 1.0000, 0.5000, 0.2500, 1.0000, 0.5000])
     """
-    targets: Tensor = _yolo_targets(boxes, labels, num_classes, grid_size, boxes_per_cell)
+    targets: Tensor = _yolo_targets.call(boxes, labels, num_classes, grid_size, boxes_per_cell)
     check_label_range(labels, num_classes)
     return targets
 
@@ -167,7 +166,7 @@ def yolo_loss(
     >>> yolo_loss(torch.ones(1, 1, 1, 6), torch.zeros(1, 1, 1, 6), num_classes=1).no_object
     tensor(0.5000)
     """
-    return YoloTerms(*_yolo_loss(predictions, targets, num_classes, coord_weight, noobj_weight))
+    return YoloTerms(*_yolo_loss.call(predictions, targets, num_classes, coord_weight, noobj_weight))
 
 
 def yolo_detect(
@@ -195,4 +194,4 @@ def yolo_detect(
     [{'boxes': tensor([[0., 0., 1., 1.]]), 'scores': tensor([0.5000]), 'labels': tensor([0])}]
     """
     options = score_threshold, iou_threshold, top_k, max_detections, bool(class_agnostic)
-    return Detections(*_yolo_detect(predictions, num_classes, *options))
+    return Detections(*_yolo_detect.call(predictions, num_classes, *options))
