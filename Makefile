@@ -4,12 +4,14 @@ BIN := $(VENV)/bin
 NATIVE := $(shell find csrc -type f) CMakeLists.txt setup.py
 FORMATTED = $(shell find csrc python_tests tools -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test lint bench gpu-check clean
+.PHONY: demo venv test lint bench gpu-check clean
 
 demo: $(VENV)/built
 	$(BIN)/fastdet demo
 
-test: $(VENV)/built $(VENV)/extra-dev
+venv: $(VENV)/built $(VENV)/extra-dev
+
+test: venv
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 lint: $(VENV)/extra-dev
@@ -18,7 +20,7 @@ lint: $(VENV)/extra-dev
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(FORMATTED)
 
-bench: $(VENV)/built $(VENV)/extra-dev $(VENV)/extra-bench
+bench: venv $(VENV)/extra-bench
 	$(BIN)/pytest benchmarks/test_operators.py benchmarks/test_footprint.py benchmarks/test_models.py
 	$(BIN)/python -m benchmarks.report
 
