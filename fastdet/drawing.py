@@ -9,6 +9,7 @@ import cv2
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from fastdet.data.own_files import mark_as_own
 from fastdet.errors import FastdetError
 from fastdet.files import atomic_write
 
@@ -77,3 +78,4 @@ def save_picture(picture: Pixels, path: Path) -> None:
         raise FastdetError(f"Cannot write {path}: the picture does not fit the {path.suffix} format")
     with atomic_write(path) as temporary:
         temporary.write_bytes(encoded.tobytes())
+        mark_as_own(temporary)

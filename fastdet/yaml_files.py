@@ -31,6 +31,9 @@ def load_yaml(path: str | PathLike[str], *, as_text: bool = False) -> Any:
         raise FastdetError(f"{path}: cannot be read: {error.strerror}") from error
     # PyYAML lets the built-in errors escape from values that do not fit their tag, such as `!!bool maybe`.
     except (yaml.YAMLError, ValueError, LookupError, AttributeError, OverflowError) as error:
+        if isinstance(error.__context__, UnicodeDecodeError):
+            line = content.count(b"\n", 0, getattr(error, "position", 0)) + 1
+            raise FastdetError(f"{path}: is not UTF-8 text, in line {line}; save it as UTF-8") from error
         cause = " ".join(str(error).replace('in "<byte string>", ', "at ").split())
         raise FastdetError(f"{path}: is not usable YAML: {cause}") from error
 

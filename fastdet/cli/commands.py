@@ -12,6 +12,7 @@ from fastdet.cli.options import (
     AsJson,
     BatchSize,
     Data,
+    DataFormat,
     Device,
     IouThreshold,
     MaxDetections,
@@ -50,6 +51,7 @@ def check(
     augmentation: Annotated[
         Literal["none", "gentle", "ssd", "yolo"], Option(help="Draw the samples as this augmentation varies them.")
     ] = "none",
+    format: DataFormat = None,
     train_split: Annotated[str | None, Option(help="The split to train on, if not the usual one.")] = None,
     seed: Annotated[int, Option(min=0, help="Chooses the samples and any held-out images.")] = 0,
     overwrite: Overwrite = False,
@@ -64,7 +66,7 @@ def check(
     from fastdet.data import check_dataset
     from fastdet.preview import count_unrepresentable, draw_samples
 
-    report = check_dataset(data, train_split=train_split, seed=seed)
+    report = check_dataset(data, format=format, train_split=train_split, seed=seed)
     facts, text = report.to_json(), str(report)
     if report.trainable and report.dataset is not None:
         images = report.dataset.for_training()[0]
@@ -82,6 +84,7 @@ def evaluate(
     run: Run,
     data: Data,
     split: Annotated[str, Option(help="The split to score.")] = "val",
+    format: DataFormat = None,
     curves: Annotated[Path | None, Option(metavar="PICTURE", help="Plot each class's precision and recall.")] = None,
     coco_results: Annotated[Path | None, Option(metavar="JSON", help="Save the detections in COCO's format.")] = None,
     min_score: MinScore = 0.01,
@@ -109,6 +112,7 @@ def evaluate(
         run,
         data,
         split,
+        format=format,
         coco_results=coco_results,
         min_score=min_score,
         iou_threshold=iou_threshold,
@@ -132,6 +136,7 @@ def predict(
     pictures: Annotated[bool, Option(help="Draw the boxes.")] = True,
     coco: Annotated[bool, Option("--coco", help="Also write coco_results.json, with names for ids.")] = False,
     ids_from: Annotated[Path | None, Option(metavar="DATA", help="As --coco, with this data set's ids.")] = None,
+    format: DataFormat = None,
     device: Device = "auto",
     precision: Precision = "auto",
     batch_size: BatchSize = None,
@@ -155,7 +160,7 @@ def predict(
         batch_size=batch_size,
     )
     report = prediction.predict_files(
-        predictor, paths, out, pictures=pictures, coco=coco, ids_from=ids_from, overwrite=overwrite
+        predictor, paths, out, pictures=pictures, coco=coco, ids_from=ids_from, format=format, overwrite=overwrite
     )
     if report.capped:
         files = [f"\n  {file}" for file in report.capped]

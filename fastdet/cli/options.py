@@ -5,8 +5,11 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
+from fastdet.training.settings import FORMAT_HELP, Format
+
 Run = Annotated[Path, Argument(help="A run folder or a weights file.")]
-Data = Annotated[Path, Argument(help="A data set in Pascal VOC, COCO or YOLO layout.")]
+Data = Annotated[Path, Argument(help="A data set: Pascal VOC, COCO, YOLO, LabelMe, CVAT or CSV.")]
+DataFormat = Annotated[Format | None, Option(help=FORMAT_HELP)]
 
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace output files that exist.")]

@@ -3,38 +3,33 @@
 import os
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Sequence
 
 from fastdet.data.problems import DatasetError
 from fastdet.errors import FastdetError
 from fastdet.yaml_files import load_yaml
 
 
-def _tidy(name: str) -> str:
+def tidy(name: str) -> str:
     """A name with composed accents, and single spaces for any run of white space or control codes."""
     return unicodedata.normalize("NFC", re.sub(r"[\s\x00-\x1f\x7f-\x9f]+", " ", name).strip())
 
 
 def class_key(name: str) -> str:
     """What the spellings of one class share: case, spacing and Unicode composition do not count."""
-    return _tidy(name).casefold()
+    return tidy(name).casefold()
 
 
-class ClassNames:
-    """Numbers classes as they first appear, and keeps each one's first spelling."""
+def match_classes(names: Sequence[str], known: Sequence[str]) -> list[int | None]:
+    """Each name's position in `known`. Case does not count, unless either side tells classes apart by it."""
+    spellings = [Counter(map(class_key, side)) for side in (names, known)]
 
-    def __init__(self, names: Iterable[str] = ()) -> None:
-        self.names: list[str] = []
-        self._labels: dict[str, int] = {}  # by class key, and by each spelling seen
-        for name in names:
-            self.label(name)
+    def identity(name: str) -> str:
+        return tidy(name) if any(side[class_key(name)] > 1 for side in spellings) else class_key(name)
 
-    def label(self, name: str) -> int:
-        if name not in self._labels:
-            self._labels[name] = self._labels.setdefault(class_key(name), len(self.names))
-            if self._labels[name] == len(self.names):
-                self.names.append(_tidy(name))
-        return self._labels[name]
+    positions = {identity(name): position for position, name in reversed(list(enumerate(known)))}
+    return [positions.get(identity(name)) for name in names]
 
 
 def load_yaml_mapping(file: str) -> dict[str, object]:
@@ -62,8 +57,7 @@ def read_class_names(path: str | os.PathLike[str]) -> tuple[str, ...]:
     """The class names under the key `classes` of a YAML file, in order."""
     file = os.fspath(path)
     names = names_by_id(load_yaml_mapping(file).get("classes"), file, "classes")
-    classes = ClassNames()
-    for position, name in enumerate(names.values()):
-        if classes.label(name) != position:
-            raise DatasetError.in_file(file, f"`classes` lists {name!r} twice")
-    return tuple(classes.names)
+    classes = Counter(map(tidy, names.values()))
+    if repeated := [name for name, count in classes.items() if count > 1]:
+        raise DatasetError.in_file(file, f"`classes` lists {repeated[0]!r} twice")
+    return tuple(classes)

@@ -1,23 +1,32 @@
 """The files of a data set: one walk over its folder, and reading within a size limit."""
 
 import os
+import re
 import stat
+import sys
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import BinaryIO, TypeVar
 
 from tqdm import tqdm
 
-from fastdet.data.own_files import holds_predictions, run_files_among
+from fastdet.data.own_files import is_own, unmarked_outputs
 from fastdet.data.problems import DatasetError
-from fastdet.data.splits.names import exact_split, mentioned_split, split_rank
+from fastdet.data.splits.names import mentioned_split
 
 IMAGE_SUFFIXES = frozenset(
-    {".avif", ".bmp", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+    {".avif", ".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg", ".pbm", ".pgm", ".png", ".pnm", ".ppm", ".webp"}
+    | {".tif", ".tiff"}
 )
+# Pictures that cannot be read, and so are named and not passed over.
+OTHER_PICTURE_SUFFIXES = frozenset(
+    {".dcm", ".exr", ".fits", ".hdr", ".heic", ".heif", ".j2k", ".jp2", ".jxl", ".pcx", ".psd", ".qoi", ".tga"}
+    | {".arw", ".cr2", ".cr3", ".dng", ".nef", ".orf", ".raf", ".rw2"}
+)
+_DRAWN_SUFFIXES = IMAGE_SUFFIXES | {".mp4"}
 MAX_FOLDER_DEPTH = 32
 MAX_ANNOTATION_BYTES = 16 << 20  # of a file that describes one image
 MAX_LIST_BYTES = 256 << 20
@@ -25,7 +34,10 @@ MAX_LIST_BYTES = 256 << 20
 # Hidden files and the litter of archives and file systems.
 _SKIPPED_PREFIXES = (".", "__MACOSX", "lost+found")
 
+NOT_UTF8 = "is not UTF-8 text; save it as UTF-8"
+
 Item = TypeVar("Item")
+Key = TypeVar("Key")
 
 
 def progress(items: Iterable[Item], description: str) -> Iterable[Item]:
@@ -53,16 +65,27 @@ def read_bytes(path: str, limit: int) -> bytes:
         return file.read()
 
 
-def read_lines(path: str, limit: int) -> list[tuple[int, str]]:
-    """The lines of a text file that are not blank, stripped, each with its number."""
+def starts_like(path: str, pattern: re.Pattern[bytes], size: int = 4096) -> bool:
+    """Whether the head of a file has the pattern. UTF-16 has it too, so that its reader can name the cause."""
+    with suppress(DatasetError), open_within(path, sys.maxsize) as file:
+        return pattern.search(file.read(size).replace(b"\0", b"")) is not None
+    return False
+
+
+def read_text(path: str, limit: int) -> str:
     try:
         text = read_bytes(path, limit).decode("utf-8-sig")
-        if "\0" in text:
-            raise DatasetError.in_file(path, "is not UTF-8 text; save it as UTF-8")
     except UnicodeDecodeError as error:
-        line_number = error.object.count(b"\n", 0, error.start) + 1
-        raise DatasetError.in_file(path, "is not UTF-8 text; save it as UTF-8", line_number) from error
-    return [(number, stripped) for number, line in enumerate(text.splitlines(), 1) if (stripped := line.strip())]
+        raise DatasetError.in_file(path, NOT_UTF8, error.object.count(b"\n", 0, error.start) + 1) from error
+    if "\0" in text:
+        raise DatasetError.in_file(path, NOT_UTF8)
+    return text
+
+
+def read_lines(path: str, limit: int) -> list[tuple[int, str]]:
+    """The lines of a text file that are not blank, stripped, each with its number."""
+    lines = enumerate(read_text(path, limit).splitlines(), 1)
+    return [(number, stripped) for number, line in lines if (stripped := line.strip())]
 
 
 def name_key(name: str) -> str:
@@ -83,27 +106,36 @@ def suffix(name: str) -> str:
     return name[name.rfind(".") :].lower()
 
 
-def group_by_folder(paths: Iterable[str]) -> dict[str, list[str]]:
+def loose_stem(path: str) -> str:
+    """A stem as it compares across systems and tools, some of which name the label file of `a.jpg` `a.jpg.xml`."""
+    name = name_key(stem(path))
+    return name.rpartition(".")[0] if "." in name and suffix(name) in IMAGE_SUFFIXES else name
+
+
+def group_by(key: Callable[[Item], Key], items: Iterable[Item]) -> dict[Key, list[Item]]:
     groups = defaultdict(list)
-    for path in paths:
-        groups[folder_of(path)].append(path)
+    for item in items:
+        groups[key(item)].append(item)
     return groups
 
 
 class FileTree:
-    """Every visible file under a folder, less our own outputs, as sorted absolute paths. Links are followed."""
+    """The visible files under a folder, as sorted absolute paths. Links are followed."""
 
-    def __init__(self, root: str, *, recursive: bool = True) -> None:
+    def __init__(self, root: str, *, walk: bool = True) -> None:
         self.root = root
+        self.own: list[str] = []  # what fastdet has drawn, which is not among the files
         self._by_suffix: dict[str, list[str]] = defaultdict(list)
-        self._split_of_folder: dict[str, str | None] = {}
-        self._divided: set[str] = set()  # folders at or below one that has another split's folder beside it
-        self._visited: set[tuple[str, str | None]] = set()
-        self._real_root = os.path.join(os.path.realpath(root), "")
-        if recursive:
-            self._walk(root, split=None, depth=0, holds_everything=True)
-        else:
-            self._list(root)
+        self._walked: set[str] = set()
+        if walk:
+            self.add(root)
+
+    def add(self, folder: str) -> None:
+        """Take in a folder that a file of the set points to."""
+        if folder not in self._walked:
+            vars(self).pop("images", None)
+            vars(self).pop("image_stems", None)
+            self._walk(folder, os.path.realpath(folder), set())
 
     def files(self, *suffixes: str) -> list[str]:
         return sorted(path for ending in suffixes for path in self._by_suffix.get(ending, ()))
@@ -112,53 +144,34 @@ class FileTree:
     def images(self) -> list[str]:
         return self.files(*IMAGE_SUFFIXES)
 
-    def split_of(self, path: str) -> str | None:
-        """The split that the folders around a file name, if any below the root does."""
-        return self._split_of_folder.get(folder_of(path))
+    @cached_property
+    def image_stems(self) -> set[str]:
+        return set(map(loose_stem, self.images))
 
-    def sure_split_of(self, path: str) -> str | None:
-        """As `split_of`, but only where the folder that names the split lies beside another split's."""
-        return self.split_of(path) if folder_of(path) in self._divided else None
-
-    def _walk(self, folder: str, split: str | None, depth: int, holds_everything: bool) -> None:
+    def _walk(
+        self, folder: str, top: str, seen: set[object], split: str | None = None, depth: int = 0, own: bool = False
+    ) -> None:
         # A folder that links make reachable twice is read once per split, and a link back up is not followed.
-        real_folder = os.path.join(os.path.realpath(folder), "")
-        if (real_folder, split) in self._visited or (depth and self._real_root.startswith(real_folder)):
+        real = os.path.realpath(folder)
+        if folder in self._walked or (real, split) in seen or (depth and (top + os.sep).startswith(real + os.sep)):
             return
-        self._visited.add((real_folder, split))
         if depth > MAX_FOLDER_DEPTH:
             raise DatasetError.in_file(folder, f"lies deeper than the limit of {MAX_FOLDER_DEPTH} folders")
-        self._split_of_folder[folder] = split
-        subfolders = self._list(folder)
-        # The one folder that an archive unpacks into names the project, as in `test_run`, and not a split.
-        wraps = holds_everything and len(subfolders) == 1 and IMAGE_SUFFIXES.isdisjoint(self._by_suffix)
-        named = {entry.path: (exact_split if wraps else mentioned_split)(entry.name) for entry in subfolders}
-        divides, is_divided = len(set(named.values()) - {None}) > 1, folder in self._divided
-        for entry in sorted(subfolders, key=lambda entry: (entry.is_symlink(), entry.name)):
-            own = named[entry.path]
-            if is_divided and not divides:
-                # `test/train` and `train/test_tube` are classes, but `train/val` keeps its images out of training.
-                own = max(split, exact_split(entry.name) or split, key=split_rank)
-            if is_divided or (divides and own):
-                self._divided.add(entry.path)
-            self._walk(entry.path, own or split, depth + 1, wraps)
-
-    def _list(self, folder: str) -> list[os.DirEntry[str]]:
-        """Note a folder's files and return its subfolders."""
-        subfolders, paths = [], {}
+        seen.add((real, split))
+        self._walked.add(folder)
         try:
-            with os.scandir(folder) as entries:
-                for entry in entries:
-                    if entry.name.startswith(_SKIPPED_PREFIXES):
-                        continue
-                    if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
-                        subfolders.append(entry)
-                    else:
-                        paths[entry.name] = entry.path
+            entries = {entry.name: entry for entry in os.scandir(folder)}
         except OSError as error:
             raise DatasetError.in_file(folder, f"cannot be read: {error.strerror}") from error
-        run_files = run_files_among(paths)
-        for name, path in paths.items():
-            if name not in run_files:
-                self._by_suffix[suffix(name)].append(path)
-        return [entry for entry in subfolders if not holds_predictions(entry.path)]
+        unmarked, subfolders = entries if own else unmarked_outputs(entries), []
+        for name, entry in entries.items():
+            if name.startswith(_SKIPPED_PREFIXES):
+                continue
+            if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
+                subfolders.append(entry)
+            elif (ending := suffix(name)) in _DRAWN_SUFFIXES and (name in unmarked or is_own(entry)):
+                self.own.append(entry.path)
+            else:
+                self._by_suffix[ending].append(entry.path)
+        for entry in sorted(subfolders, key=lambda entry: (entry.is_symlink(), entry.name)):
+            self._walk(entry.path, top, seen, mentioned_split(entry.name) or split, depth + 1, entry.name in unmarked)

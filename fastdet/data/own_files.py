@@ -1,25 +1,30 @@
-"""What fastdet itself writes. People keep it inside their data folders, where its pictures must not pass for data."""
+"""The pictures and videos that fastdet draws. People keep them in their data folders, where they are not data."""
 
 import os
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 
-RUN_SETTINGS, RUN_LOG, RUN_CURVES = "settings.json", "log.csv", "curves.png"
-RUN_STATE = "state.safetensors"
-PREDICTIONS_MARK = ".fastdet-predictions"
+# The last bytes of each, so the mark survives moving and renaming. Viewers ignore it, and in MP4 it is an empty box.
+_MARK = b"\0\0\0\x18freedrawn by fastdet"
 
 
-def run_files_among(names: Collection[str]) -> tuple[str, ...]:
-    """The names that a reader would take up, if the files of a folder show that it holds a run."""
-    is_run = RUN_SETTINGS in names and (RUN_STATE in names or RUN_LOG in names)
-    return (RUN_SETTINGS, RUN_CURVES) if is_run else ()
+def mark_as_own(path: Path) -> None:
+    with path.open("ab") as file:
+        file.write(_MARK)
 
 
-def mark_as_predictions(folder: Path) -> None:
-    """Only a folder with nothing visible in it is marked: any other may hold data too."""
-    if all(name.startswith(".") for name in os.listdir(folder)):
-        (folder / PREDICTIONS_MARK).write_text("fastdet skips this folder when it searches the one above for images.\n")
+def is_own(entry: os.DirEntry[str]) -> bool:
+    with suppress(OSError):  # Whoever reads the file names the cause.
+        if entry.is_file():
+            with open(entry.path, "rb", buffering=0) as file:
+                file.seek(-len(_MARK), os.SEEK_END)
+                return file.read(len(_MARK)) == _MARK
+    return False
 
 
-def holds_predictions(folder: str) -> bool:
-    return os.path.exists(os.path.join(folder, PREDICTIONS_MARK))
+def unmarked_outputs(names: Collection[str]) -> Collection[str]:
+    """Among the names in a folder, those that release 0.1.1 drew, before there was a mark."""
+    if ".fastdet-predictions" in names:
+        return names
+    return ["curves.png"] if "settings.json" in names and "log.csv" in names else []

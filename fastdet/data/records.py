@@ -15,7 +15,7 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from fastdet.data.class_names import class_key
+from fastdet.data.class_names import match_classes
 from fastdet.errors import FastdetError
 
 
@@ -132,18 +132,15 @@ class Split(Sequence[Record]):
 
     def with_classes(self, names: Sequence[str]) -> "Split":
         """The same images, labelled by position in `names`. Raises if an object's class is not among them."""
-        positions = {class_key(name): label for label, name in reversed(list(enumerate(names)))}
-        new_labels = np.array([positions.get(class_key(name), -1) for name in self.classes], dtype=np.int64)
-        labels = new_labels[self.labels]
+        new_labels = [-1 if label is None else label for label in match_classes(self.classes, names)]
+        labels = np.array(new_labels, dtype=np.int64)[self.labels]
         if unknown := [self.classes[label] for label in np.unique(self.labels[labels < 0])]:
             images = np.unique(self.image_indices[labels < 0])
             files = ", ".join(self.paths[index] for index in images[:5]) + (", ..." if len(images) > 5 else "")
             raise FastdetError(f"the data has the classes {unknown}, which are not among {list(names)}, in {files}")
-        category_ids = None
-        if self.category_ids is not None:
-            ids = dict(zip(map(class_key, self.classes), self.category_ids, strict=True))
-            category_ids = tuple(ids.get(class_key(name)) for name in names)
-        return replace(self, classes=tuple(names), category_ids=category_ids, labels=labels)
+        if (ids := self.category_ids) is not None:
+            ids = tuple(None if label is None else ids[label] for label in match_classes(names, self.classes))
+        return replace(self, classes=tuple(names), category_ids=ids, labels=labels)
 
     def _object_columns(self, objects: slice | NDArray[np.int64]) -> dict[str, Any]:
         return {name: getattr(self, name)[objects] for name in ("boxes", "labels", "ignore", "crowd", "area")}

@@ -10,6 +10,7 @@ from fastdet.data.problems import DatasetError, Problem, printable
 from fastdet.data.reading import read_despite_errors
 from fastdet.data.records import Split
 from fastdet.data.splits.division import LabelledImages
+from fastdet.data.totals import Totals
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class DatasetReport:
     splits: dict[str, Split]
     problems: tuple[Problem, ...]  # errors first
     dataset: LabelledImages | None  # None if a file is broken
+    totals: Totals | None
     note: str | None  # says so when validation images are held out
 
     @property
@@ -33,6 +35,7 @@ class DatasetReport:
             "classes": list(self.classes),
             "splits": {name: {"images": len(split), "boxes": len(split.boxes)} for name, split in self.splits.items()},
             "boxes_per_class": {name: _boxes_per_class(split) for name, split in self.splits.items()},
+            "totals": self.totals and self.totals.to_json(),
             "problems": [str(problem) for problem in self.problems],
             "trainable": self.trainable,
             "note": self.note,
@@ -40,7 +43,14 @@ class DatasetReport:
 
     def __str__(self) -> str:
         lines = (
-            [f"Layout: {self.layout.upper()}, {len(self.classes):,} classes", "", *self._table(), ""]
+            [
+                f"Layout: {self.layout.upper()}, {len(self.classes):,} classes",
+                "",
+                *self._table(),
+                "",
+                str(self.totals),
+                "",
+            ]
             if self.layout
             else []
         )
@@ -64,11 +74,13 @@ class DatasetReport:
         ]
 
 
-def check_dataset(path: str | os.PathLike[str], *, train_split: str | None = None, seed: int = 0) -> DatasetReport:
+def check_dataset(
+    path: str | os.PathLike[str], *, format: str | None = None, train_split: str | None = None, seed: int = 0
+) -> DatasetReport:
     """Read a data set as `read_dataset` does, but list its broken files in the report instead of raising."""
-    dataset, problems = read_despite_errors(path, train_split=train_split, seed=seed)
+    dataset, problems = read_despite_errors(path, format, train_split, seed)
     if dataset is None:
-        return DatasetReport(None, (), {}, problems, None, None)
+        return DatasetReport(None, (), {}, problems, None, None, None)
     intact, note = not any(problem.fatal for problem in problems), None
     if intact:
         try:
@@ -78,7 +90,7 @@ def check_dataset(path: str | os.PathLike[str], *, train_split: str | None = Non
             problems += error.problems
     errors_first = tuple(sorted(problems, key=lambda problem: not problem.fatal))
     return DatasetReport(
-        dataset.layout, dataset.classes, dataset.splits, errors_first, dataset if intact else None, note
+        dataset.layout, dataset.classes, dataset.splits, errors_first, dataset if intact else None, dataset.totals, note
     )
 
 

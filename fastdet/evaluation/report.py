@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from fastdet.data import IMAGE_SUFFIXES
+from fastdet.data.own_files import mark_as_own
 from fastdet.drawing import class_colour
 from fastdet.errors import FastdetError
 from fastdet.evaluation.scores import Scores
@@ -57,3 +59,5 @@ def plot_curves(scores: Scores, path: str | Path) -> None:
         text.set_parse_math(False)  # A class name with dollar signs is no formula.
     with atomic_write(path) as temporary:
         figure.savefig(temporary, format=file_format, dpi=150, bbox_inches="tight")
+        if path.suffix.lower() in IMAGE_SUFFIXES:
+            mark_as_own(temporary)

@@ -23,6 +23,7 @@ def evaluate(
     data: str | os.PathLike[str],
     split: str = "val",
     *,
+    format: str | None = None,
     min_score: float = 0.01,
     coco_results: str | os.PathLike[str] | None = None,
     **options: Any,
@@ -30,14 +31,15 @@ def evaluate(
     """Scores the model of a run folder or model file on one split of the data set at `data`.
 
     Where training had to hold out images to validate on, `val` means those. `coco_results` names a file
-    for the detections in COCO's format, with the set's own ids. `options` are those of `Predictor`.
+    for the detections in COCO's format, with the set's own ids. `format` is as in `read_dataset`, and
+    `options` are those of `Predictor`.
 
     Example:
         print(fastdet.evaluate("runs/voc", "VOCdevkit", "test").ap50)
     """
     predictor = Predictor(run, min_score=min_score, **options)
     notes = read_notes(run)
-    images = _choose_split(_read_as_in_training(data, notes), split, notes.get("held_out", []))
+    images = _choose_split(_read_as_in_training(data, format, notes), split, notes.get("held_out", []))
     truths = images.with_classes(predictor.classes)
     if truths.ignore.all():
         raise FastdetError(f"The {split} split of {data} has no objects to score")
@@ -77,12 +79,12 @@ def _with_note(images: Split, note: str, dataset: LabelledImages) -> Split:
     return images
 
 
-def _read_as_in_training(data: str | os.PathLike[str], notes: dict[str, Any]) -> LabelledImages:
+def _read_as_in_training(data: str | os.PathLike[str], format: str | None, notes: dict[str, Any]) -> LabelledImages:
     """With another seed or training split, the held-out images would be ones that the model has learnt from."""
     seed = notes.get("seed", 0)
     try:
-        return read_dataset(data, seed=seed, train_split=notes.get("train_split"))
+        return read_dataset(data, format=format, seed=seed, train_split=notes.get("train_split"))
     except DatasetError:
         raise
     except FastdetError:  # another data set, which lacks the run's training split
-        return read_dataset(data, seed=seed)
+        return read_dataset(data, format=format, seed=seed)

@@ -120,26 +120,26 @@ class Detector(nn.Module, ABC):
         return cls(len(classes), **arguments)
 
     def with_classes(self, classes: Sequence[str]) -> Self:
-        """A copy that predicts `classes`. Those that this model knows, by name in any case, keep their weights."""
+        """A copy that predicts `classes`. Those that this model knows, by name, keep their weights."""
         copy = self.from_config(self.config(), classes, self.normalization)
         copy.start_at_background()
         self._copy_weights_to(copy)
         return copy
 
     def _copy_weights_to(self, other: "Detector") -> None:
-        from fastdet.data.class_names import class_key  # here, because fastdet.data loads OpenCV
+        from fastdet.data.class_names import match_classes  # here, because fastdet.data loads OpenCV
 
         first = self._first_class_slot
-        known = {class_key(str(name)): first + label for label, name in enumerate(self.classes)}
+        known = match_classes(list(map(str, other.classes)), list(map(str, self.classes)))
         weights, fresh = self.state_dict(), other.state_dict()
         for layer, groups in self._output_layers().items():
             for key in (f"{layer}.weight", f"{layer}.bias"):
                 old, new = weights[key].unflatten(0, (groups, -1)), fresh[key].unflatten(0, (groups, -1))
                 new[:, :first] = old[:, :first]
                 new[:, first + other.num_classes :] = old[:, first + self.num_classes :]
-                for label, name in enumerate(other.classes):
-                    if (slot := known.get(class_key(str(name)))) is not None:
-                        new[:, first + label] = old[:, slot]
+                for label, own in enumerate(known):
+                    if own is not None:
+                        new[:, first + label] = old[:, first + own]
                 weights[key] = fresh[key]
         other.load_state_dict(weights)
 

@@ -20,7 +20,7 @@ def plan_pictures(paths: Iterable[Path], out: Path) -> dict[Path, Path]:
     plan: dict[Path, Path] = {}
     taken: set[str] = set()
     clashes: Counter[Path] = Counter()
-    for file, name in _inputs(paths, out):
+    for file, name in _inputs(paths):
         if file not in plan:
             wanted = free = _writable(name)
             while name_key(str(free)) in taken:
@@ -45,15 +45,10 @@ def check_outputs(outputs: Iterable[Path], inputs: Iterable[Path], overwrite: bo
         raise FastdetError(f"{existing[0]} already exists; choose another --out, or replace it with --overwrite")
 
 
-def _inputs(paths: Iterable[Path], out: Path) -> Iterator[tuple[Path, Path]]:
-    holds_results, real_out = (out / DETECTIONS_FILE).exists(), out.resolve()
+def _inputs(paths: Iterable[Path]) -> Iterator[tuple[Path, Path]]:
     for path in paths:
         if path.is_dir():
-            # An earlier prediction's pictures in a subfolder are no inputs.
-            skips_out = holds_results and path.resolve() in real_out.parents
-            for file in files_in(path):
-                if not (skips_out and file.parent.resolve().is_relative_to(real_out)):
-                    yield file, file.relative_to(path)
+            yield from ((file, file.relative_to(path)) for file in files_in(path))
         elif path.exists():
             yield path, Path(path.name)
         else:

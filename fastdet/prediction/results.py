@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fastdet.data import Split
-from fastdet.data.class_names import class_key
+from fastdet.data.class_names import match_classes
 from fastdet.files import atomic_write
 from fastdet.prediction.predictor import Prediction
 
@@ -49,5 +49,4 @@ def coco_rows(prediction: Prediction, image_id: CocoId, category_ids: Sequence[C
 def category_ids_of(split: Split, classes: Sequence[str]) -> list[CocoId | None]:
     """The split's id for each of `classes`: COCO's own, or in the other layouts the class's position from 1."""
     own_ids = split.category_ids or range(1, len(split.classes) + 1)
-    ids = dict(zip(map(class_key, split.classes), own_ids, strict=True))
-    return [ids.get(class_key(name)) for name in classes]
+    return [None if label is None else own_ids[label] for label in match_classes(classes, split.classes)]

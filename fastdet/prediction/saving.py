@@ -11,7 +11,6 @@ from tqdm import tqdm
 
 from fastdet.data import read_dataset
 from fastdet.data.images.decoding import Pixels
-from fastdet.data.own_files import mark_as_predictions
 from fastdet.drawing import draw_boxes, save_picture
 from fastdet.errors import FastdetError
 from fastdet.prediction.pipeline import ahead, thread_count, thread_pool
@@ -50,13 +49,14 @@ def predict_files(
     pictures: bool = True,
     coco: bool = False,
     ids_from: AnyPath | None = None,
+    format: str | None = None,
     overwrite: bool = False,
 ) -> PredictionReport:
     """Writes `detections.json` and a picture or video with boxes for each image or video in `paths` into `out`.
 
     An unreadable file is listed in the report, and the rest are done. Inputs are never written over, and other files
     only with `overwrite`. `coco` adds `coco_results.json`, with file and class names for ids; `ids_from` adds it with
-    the ids of that data set.
+    the ids of that data set, which is read in `format` if it has several.
     """
     out = Path(out)
     plan = plan_pictures(map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths), out)
@@ -66,14 +66,12 @@ def predict_files(
     if coco or ids_from is not None:
         if videos:
             raise FastdetError(f"COCO results are for images, but {next(iter(videos))} is a video")
-        writers[out / COCO_FILE] = _coco_writer(images, predictor.classes, ids_from)
+        writers[out / COCO_FILE] = _coco_writer(images, predictor.classes, ids_from, format)
     outputs = [*writers, *(plan.values() if pictures else ())]
     check_outputs(outputs, plan, overwrite)
     for folder in sorted({output.parent for output in outputs}):
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            if folder == out:  # which sorts first
-                mark_as_predictions(out)
         except OSError as error:
             raise FastdetError(f"Cannot make the folder {folder}: {error.strerror}") from error
 
@@ -117,12 +115,12 @@ def _save_pictures(results: Results, plan: dict[Path, Path], classes: list[str])
 
 
 def _coco_writer(
-    images: list[Path], classes: list[str], ids_from: AnyPath | None
+    images: list[Path], classes: list[str], ids_from: AnyPath | None, format: str | None
 ) -> Callable[[Prediction], Iterable[Row]]:
     if ids_from is None:
         return lambda prediction: coco_rows(prediction, str(prediction.path), classes)
     known: dict[Path, tuple[CocoId, list[CocoId | None]]] = {}
-    for split in read_dataset(ids_from).splits.values():
+    for split in read_dataset(ids_from, format=format).splits.values():
         category_ids = category_ids_of(split, classes)
         known |= {record.path.resolve(): (record.image_id, category_ids) for record in split}
     if strangers := [file for file in images if file.resolve() not in known]:

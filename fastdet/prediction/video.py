@@ -9,6 +9,7 @@ from typing import NamedTuple, cast
 import cv2
 
 from fastdet.data.images.decoding import Pixels
+from fastdet.data.own_files import mark_as_own
 from fastdet.errors import FastdetError
 from fastdet.files import atomic_write
 
@@ -84,6 +85,7 @@ def write_video(pictures: Iterator[Pixels], path: Path, rate: float) -> None:
         # OpenCV's writer reports no errors, so read its work back.
         if video_facts(temporary).frames != count:
             raise FastdetError(f"Cannot write {path}: the disk is full, or MPEG-4 cannot hold frames of this size")
+        mark_as_own(temporary)
 
 
 def _encode(pictures: Iterable[Pixels], path: Path, rate: float, size: tuple[int, int]) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from fastdet.data.own_files import mark_as_own
 from fastdet.files import atomic_write
 from fastdet.training.history import Epoch
 
@@ -29,3 +30,4 @@ def plot_curves(history: Sequence[Epoch], path: Path) -> None:
         axes.legend()
     with atomic_write(path) as temporary:
         figure.savefig(temporary, dpi=100)
+        mark_as_own(temporary)

@@ -47,13 +47,14 @@ def read_run_data(
     path: str | os.PathLike[str], settings: Settings, resumed: Mapping[str, Any] | None, reporter: Reporter
 ) -> RunData:
     """`resumed` is the description of the state that the run goes on from."""
-    dataset = read_dataset(path, train_split=settings.train_split, seed=settings.seed)
+    dataset = read_dataset(path, format=settings.format, train_split=settings.train_split, seed=settings.seed)
     earlier: Mapping[str, Any] = {}
     if settings.weights is not None:  # a resumed run has its own record, and the weights may be gone
         earlier = read_notes(settings.weights) if resumed is None else resumed
     held_out, trained_on = earlier.get("held_out", []), earlier.get("trained_on", [])
     choose = unseen_images(held_out, trained_on) if resumed is None else same_images(held_out)
     train, val, note = dataset.for_training(choose if held_out else None)
+    reporter.say(str(dataset.totals))
     for problem in dataset.problems[:_PROBLEMS_SHOWN]:
         reporter.say(str(problem))
     if len(dataset.problems) > _PROBLEMS_SHOWN:

@@ -9,7 +9,6 @@ from dataclasses import asdict, astuple, fields, replace
 from pathlib import Path
 from typing import Any
 
-from fastdet.data.own_files import RUN_CURVES, RUN_LOG, RUN_SETTINGS, RUN_STATE
 from fastdet.errors import FastdetError
 from fastdet.files import atomic_write, remove_partial_writes
 from fastdet.models.model_file import MODEL_FILE_NAME, read_notes
@@ -19,7 +18,17 @@ from fastdet.training.settings import Settings
 
 # A resumed run always takes the first kind from the new call, and the second kind if they are given.
 _OF_THIS_CALL = ("resume", "overwrite", "progress")
-_CHANGEABLE = ("epochs", "minutes", "validate_every", "learning_rate", "clip_norm", "device", "precision", "workers")
+_CHANGEABLE = (
+    "format",
+    "epochs",
+    "minutes",
+    "validate_every",
+    "learning_rate",
+    "clip_norm",
+    "device",
+    "precision",
+    "workers",
+)
 
 
 class RunFolder:
@@ -27,11 +36,11 @@ class RunFolder:
 
     def __init__(self, path: str | os.PathLike[str], data: str | os.PathLike[str]) -> None:
         self.path, self._data = Path(path), os.path.abspath(os.path.expanduser(data))
-        self.settings = self.path / RUN_SETTINGS
+        self.settings = self.path / "settings.json"
         self.model = self.path / MODEL_FILE_NAME
-        self.state = self.path / RUN_STATE
-        self.log = self.path / RUN_LOG
-        self.curves = self.path / RUN_CURVES
+        self.state = self.path / "state.safetensors"
+        self.log = self.path / "log.csv"
+        self.curves = self.path / "curves.png"
 
     def files(self) -> list[Path]:
         """Those of a run's files that exist."""

@@ -7,6 +7,9 @@ from typing import Any, Literal, get_args, get_origin
 
 from fastdet.errors import FastdetError
 
+Format = Literal["voc", "coco", "yolo", "labelme", "cvat", "csv"]
+FORMAT_HELP = "Which labels to read, in a folder that has several kinds."
+
 
 def _setting(group: str, help: str, default: Any = None, *, low: float | None = None, high: float = math.inf) -> Any:
     """A field with its place and text in `--help`. A number must lie in `low..high`."""
@@ -39,6 +42,7 @@ class Settings:
     dropout: float | None = _setting("Model", "Dropout in yolov1's fc head. Default: 0.2.", low=0, high=1)
 
     classes: str | None = _setting("Data", "A YAML file whose key `classes` gives the class names and their order.")
+    format: Format | None = _setting("Data", FORMAT_HELP)  # noqa: RUF009
     train_split: str | None = _setting("Data", "The split to train on, if not the usual one.")
 
     epochs: int | None = _setting("Length", "Passes over the training images. Default: by the set's size.", low=1)

@@ -131,7 +131,7 @@ def test_predict_reports_an_unreadable_image_does_the_rest_and_fails(cli, tmp_pa
     assert code == 1
     assert "data/train/1.png" in err
     written = sorted(path.name for path in (tmp_path / "out").iterdir())
-    assert written == [".fastdet-predictions", "0.png", "2.png", "3.png", "detections.json"]
+    assert written == ["0.png", "2.png", "3.png", "detections.json"]
 
 
 def test_export_passes_its_options_on(cli):

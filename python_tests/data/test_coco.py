@@ -99,11 +99,11 @@ def test_what_is_skipped_is_reported(read, document):
     ("section", "change", "cause"),
     [
         ("annotations", {"category_id": 5}, "unknown class 5"),
-        ("annotations", {"bbox": [1, 2, 3]}, r"length 4.*annotations\[0\]\.bbox"),
+        ("annotations", {"bbox": [1, 2, 3]}, r"`annotations\[0\]` has a `bbox` of 3 numbers"),
         ("annotations", {"bbox": [1, 2, float("nan"), 4]}, r"labels\.json:\d+: is broken COCO JSON"),
         ("images", {"file_name": "gone.jpg"}, r"its image 'gone\.jpg' is not under"),
         ("images", {"id": 10}, "2 images have the id '10'"),
-        ("categories", {"id": 17}, "two categories have the id 17"),
+        ("categories", {"id": 17}, "2 categories have the id '17'"),
     ],
 )
 def test_broken_files_name_their_cause(read, document, section, change, cause):

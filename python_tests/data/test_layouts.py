@@ -296,7 +296,7 @@ def test_an_orphan_does_not_adopt_a_namesake_in_another_split(tmp_path):
         ([], "missing", "does not exist"),
         ([], "", "has no images"),
         (["set.zip"], "set.zip", "unpack an archive first"),
-        (["a.jpg", "annotations.xml"], "", "no Pascal VOC XML, COCO JSON or YOLO text"),
+        (["a.jpg", "annotations.xml"], "", "no Pascal VOC XML, COCO JSON, YOLO text"),
     ],
 )
 def test_paths_that_hold_no_data_set(tmp_path, files, path, cause):

@@ -75,7 +75,7 @@ def test_class_names_from_yaml(tmp_path):
     assert read_class_names(write(tmp_path / "a.yaml", "classes:\n- dog\n- no\n- 1.50\n")) == ("dog", "no", "1.50")
     for content, cause in [
         ("names: [a]", "must be a list"),
-        ("classes: [Dog, dog]", "twice"),
+        ("classes: [dog, ' dog']", "twice"),
         ("classes: [[a]]", "entry"),
     ]:
         with pytest.raises(FastdetError, match=cause):

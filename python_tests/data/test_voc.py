@@ -68,15 +68,17 @@ def test_parts_are_not_objects(tmp_path):
 
 def test_spellings_of_a_class_merge_into_the_first_in_training(tmp_path):
     write_one(tmp_path / "test", [("DOG", DOG[1]), ("cafe\u0301", DOG[1])])
-    write_one(tmp_path / "train", [(" Dog\n", DOG[1]), ("dog", DOG[1]), ("Café", DOG[1])])
+    write_one(tmp_path / "train", [(" Dog\n", DOG[1]), ("dog", CAT[1]), ("Café", DOG[1])])
     dataset = read_dataset(tmp_path)
     assert dataset.classes == ("Café", "Dog")
+    assert "'dog' is read as the class 'Dog'" in causes(dataset)
     assert [split.labels.tolist() for split in dataset.splits.values()] == [[1, 1, 0], [1, 0]]
 
 
 def test_difficult_objects_are_marked(tmp_path):
     flags = ["", *(f"<difficult>{value}</difficult>" for value in ("0", " 1 ", "true", "Unspecified", ""))]
-    split = read_dataset(write_one(tmp_path, [voc_object(*DOG, extra=flag) for flag in flags])).splits["all"]
+    objects = [voc_object("dog", (number, 0, 20, 20), extra=flag) for number, flag in enumerate(flags)]
+    split = read_dataset(write_one(tmp_path, objects)).splits["all"]
     assert split.ignore.tolist() == [False, False, True, True, False, False]
     assert not split.crowd.any()
 
@@ -175,7 +177,7 @@ def test_an_empty_object_tag_is_no_object(tmp_path, empty):
 
 
 def test_files_named_with_their_images_suffix_tell_namesakes_apart(tmp_path):
-    for name, objects in {"a.jpg": [DOG], "a.png": [DOG, DOG]}.items():
+    for name, objects in {"a.jpg": [DOG], "a.png": [DOG, CAT]}.items():
         write_image(tmp_path / name)
         write(tmp_path / f"{name}.xml", voc_xml(objects))
     assert {own.path.name: len(own.boxes) for own in read_dataset(tmp_path).splits["all"]} == {"a.jpg": 1, "a.png": 2}

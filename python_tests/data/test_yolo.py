@@ -72,7 +72,7 @@ def test_one_error_lists_every_broken_row(root):
         "-1 0.5 0.5 0.1 0.1": "unknown class -1",
         "0.5 0.5 0.5 0.1 0.1": "unknown class 0.5",
         "0 0.5 0.5 0.1": "has 4 values",
-        "0 0.5 0.5 0.1 0.1 0.9": "has 6 values",
+        "0 0.5 0.5 0.1 0.1 0.5 0.5 1": "`kpt_shape` in the YAML file, a pose, but has 8 values",
         "0 0,5 0,5 0,1 0,1": "numbers separated by spaces",
         "0 0.5 nan 0.1 0.1": "not a usable number",
         "0 0.1 0.1 0.5 nan 0.9 0.9": "not a usable number",
@@ -87,7 +87,7 @@ def test_one_error_lists_every_broken_row(root):
 
 
 def test_names_stay_as_written(root):
-    write(root / "data.yaml", "train: images/train\ntest:\nnames: [no, 007, null]")
+    write(root / "data.yaml", "train: images/train\nval: images/val\ntest:\nnames: [no, 007, null]")
     dataset = read_dataset(root)
     assert (dataset.classes, dataset.problems) == (("no", "007", "null"), ())
 
@@ -134,8 +134,8 @@ def test_the_yaml_file_may_lie_outside_the_set(tmp_path):
         ("train: images/train\nnames: {zero: dog}", "entry 'zero'"),
         ("train: {a: b}\nnames: [dog, cat]", "`train` must be a path"),
         ("train: pictures\nval: images/val\nnames: [dog, cat]", "no images at 'pictures'"),
-        ("", "`names` must be a list"),
-        ("train: images/train\nnc: 2", "`names` must be a list"),
+        ("train: images/train\nnc: many", "`nc` must be the number of classes"),
+        ("names: [dog, cat]\n# 猫和狗".encode("gbk"), "is not UTF-8 text, in line 2"),
     ],
 )
 def test_broken_descriptions_name_their_cause(root, content, cause):

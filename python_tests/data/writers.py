@@ -7,12 +7,13 @@ from PIL import Image
 
 WIDTH, HEIGHT = 64, 32
 DOG, CAT = ("dog", (8, 4, 24, 20)), ("cat", (32, 8, 64, 32))
+KITTEN = ("cat", (0, 16, 16, 32))
 
 # Stems repeat between splits on purpose: only the folder tells such images apart.
 SCENES = {
     "train": {"a": [DOG, CAT], "b": [CAT], "empty": []},
     "val": {"a": [DOG]},
-    "test": {"c": [CAT, CAT]},
+    "test": {"c": [CAT, KITTEN]},
 }
 
 

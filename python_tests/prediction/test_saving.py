@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 from fastdet.data import read_image
-from fastdet.data.own_files import PREDICTIONS_MARK
 from fastdet.drawing import class_colour
 from fastdet.errors import FastdetError
 from fastdet.prediction import predict_files, saving, video
@@ -19,7 +18,7 @@ def rows(out, name="detections.json"):
 
 
 def names(folder):
-    return sorted({str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()} - {PREDICTIONS_MARK})
+    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
 
 
 def test_pictures_and_json(predictor, tmp_path):

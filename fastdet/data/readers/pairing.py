@@ -1,88 +1,90 @@
-"""Pairing annotation files with their images, by file stem."""
+"""Formats with one label file per image: pairing the two by file stem, and reading the pairs."""
 
 import os
 import re
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import cache
 
-from fastdet.data.files import IMAGE_SUFFIXES, folder_of, group_by_folder, name_key, stem, suffix
-from fastdet.data.readers.draft import Draft
-
-_ROLE_WORDS = re.compile(r"(jpeg)?images?|imgs?|labels?|annotations?|annots?|anns?|xmls?|[-_ ]")
-# Pascal VOC and CVAT keep masks here, under their images' stems.
-_MASK_FOLDERS = frozenset({"segmentationclass", "segmentationobject"})
+from fastdet.data.files import folder_of, group_by, loose_stem, name_key, progress, stem, suffix
+from fastdet.data.readers.draft import NO_SPLIT, Draft, DraftImage, Size, split_for_the_rest
+from fastdet.data.splits.names import ROLE_WORDS, exact_split, split_rank
 
 
-def without_masks(images: Iterable[str]) -> list[str]:
-    folders = group_by_folder(images).items()
-    return [
-        path for folder, paths in folders if _MASK_FOLDERS.isdisjoint(folder.lower().split(os.sep)) for path in paths
-    ]
-
-
-def loose_stem(path: str) -> str:
-    """A stem as it compares across systems and tools, some of which name the annotation of `a.jpg` `a.jpg.xml`."""
-    name = name_key(stem(path))
-    return name.rpartition(".")[0] if suffix(name) in IMAGE_SUFFIXES else name
-
-
-def _without_role_words(folder: str) -> Hashable:
+def twin_key(folder: str) -> Hashable:
     """What `images/train` shares with `labels/train`, and `VOC2007/JPEGImages` with `VOC2007/Annotations`."""
-    return tuple(rest for part in name_key(folder).split(os.sep) if (rest := _ROLE_WORDS.sub("", part)))
+    parts = name_key(folder).split(os.sep)
+    return tuple(rest for part in parts if (rest := re.sub(r"[-_ ]", "", ROLE_WORDS.sub("", part))))
 
 
-# What two folders may share, closest kinship first: sets often repeat a stem in every split, year or video.
-_SURE_KINSHIPS: tuple[Callable[[str], Hashable], ...] = (str, _without_role_words)
-_GUESSED_KINSHIPS: tuple[Callable[[str], Hashable], ...] = (folder_of, os.path.basename, lambda _: None)
-# How to compare an annotation's name with an image's, strictest first.
-_NAMINGS: tuple[tuple[Callable[[str], str], ...], ...] = (
-    (stem, stem),
-    (stem, os.path.basename),
-    (loose_stem, loose_stem),
-)
+# What the folders of an image and its label file may share, closest first. Two candidates at once are an error.
+_SURE_KINSHIPS: tuple[Callable[[str], Hashable], ...] = (str, twin_key)
+_LOOSE_KINSHIPS: tuple[Callable[[str], Hashable], ...] = (folder_of, os.path.basename, lambda _: None)
 
 
-def pair_by_stem(files: Sequence[str], images: Sequence[str], draft: Draft) -> tuple[dict[str, str], list[str]]:
-    """Map images to their annotation files, and list the images that have none. Files left over are reported."""
+def pair_by_stem(files: Sequence[str], images: Sequence[str], draft: Draft) -> dict[str, str]:
+    """Map images to their label files. Sets repeat stems in every split, year or video, so the folders matter."""
     pairs: dict[str, str] = {}
-    settled: set[str] = set()
-    file_folders, image_folders = group_by_folder(files), group_by_folder(images)
-    for kinship in (*_SURE_KINSHIPS, *_GUESSED_KINSHIPS):
-        families: dict[Hashable, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
-        for side, folders in enumerate((file_folders, image_folders)):
-            for folder, paths in folders.items():
-                # Folders that have found a partner stay out of the guesses, so an orphan adopts no stranger's image.
-                if kinship in _SURE_KINSHIPS or settled.isdisjoint(paths):
-                    families[kinship(folder)][side].extend(paths)
-        for family in filter(all, families.values()):
-            for keys in _NAMINGS:
-                own_files, own_images = (_group(paths, key, settled) for paths, key in zip(family, keys, strict=True))
-                for key, annotations in own_files.items():
-                    if candidates := own_images.get(key):
-                        pairs[_choose_image(annotations, candidates, draft)] = annotations[0]
-                        settled.update(annotations, candidates)
-    for file in files:
-        if file not in settled:
-            draft.report(file, "has no image of the same name; skipped")
-    return pairs, [image for image in images if image not in settled]
+    free_files, free_images = files, images
+    for kinship in (*_SURE_KINSHIPS, *_LOOSE_KINSHIPS):
+        _pair(cache(kinship), free_files, free_images, pairs, draft)
+        # Only folders without any pair go on to the loose kinships, so that an orphan adopts no stranger's image.
+        unit = str if kinship is str else folder_of
+        taken = {*map(unit, [*pairs, *pairs.values()]), *draft.left_out}
+        free_files, free_images = (
+            [path for path in own if unit(path) not in taken] for own in (free_files, free_images)
+        )
+        if not free_files:
+            break
+    draft.leave_out(set(files) - set(pairs.values()), "has no image of the same name")
+    return pairs
 
 
-def _group(paths: Iterable[str], stem_of: Callable[[str], str], settled: set[str]) -> dict[str, list[str]]:
-    groups = defaultdict(list)
-    for path in paths:
-        if path not in settled:
-            groups[stem_of(path)].append(path)
-    return groups
+def _pair(
+    kinship: Callable[[str], Hashable], files: Sequence[str], images: Sequence[str], pairs: dict[str, str], draft: Draft
+) -> None:
+    families = {kinship(folder_of(file)) for file in files}
+    related = [image for image in images if kinship(folder_of(image)) in families]
+    namesakes = group_by(lambda image: (kinship(folder_of(image)), loose_stem(image)), related)
+    for file in files if related else ():
+        found = namesakes.get((kinship(folder_of(file)), loose_stem(file)), [])
+        if len(found) > 1:
+            found = [image for image in found if stem(file) in (stem(image), os.path.basename(image))] or found
+            found.sort(key=lambda image: suffix(image) not in (".jpg", ".jpeg"))  # A PNG may be the JPEG's mask.
+        if not found or len({_named_split(folder_of(path)) for path in (file, found[0])} - {None}) > 1:
+            continue
+        if other := [image for image in found if folder_of(image) != folder_of(found[0])]:
+            draft.report(file, f"could describe {found[0]} or {other[0]}; remove one", fatal=True)
+        if (rival := pairs.setdefault(found[0], file)) != file:
+            draft.report(rival, f"and {file} both describe {found[0]}; remove one", fatal=True)
+        draft.leave_out(found[1:], "has the same stem as another image")
 
 
-def _choose_image(files: list[str], images: list[str], draft: Draft) -> str:
-    if len(files) > 1:
-        draft.report(files[0], f"and {files[1]} both describe {images[0]}; remove one", fatal=True)
-    elif len(images) > 1:
-        # A PNG beside a JPEG of the same stem is its mask or its copy.
-        images = sorted(images, key=lambda image: suffix(image) not in (".jpg", ".jpeg"))
-        if folder_of(images[0]) == folder_of(images[1]):
-            draft.report_skipped(images[1:], f"has the same stem as {os.path.basename(images[0])}")
-        else:
-            draft.report(files[0], f"could describe {images[0]} or {images[1]}; remove one", fatal=True)
-    return images[0]
+@cache
+def _named_split(folder: str) -> str | None:
+    return next(filter(None, map(exact_split, reversed(folder.split(os.sep)[-2:]))), None)
+
+
+def read_pairs(
+    files: Iterable[str],
+    pairs: Mapping[str, str],
+    splits: Mapping[str, Sequence[str]],
+    read: Callable[[str, int], Size],
+    draft: Draft,
+) -> None:
+    """Add the images of `splits`, those that train first. `read` adds a file's boxes and gives its declared size."""
+    rest = split_for_the_rest({name for names in splits.values() for name in names})
+    placed = {image: names or [rest or ""] for image, names in splits.items() if names or rest}
+    draft.leave_out((image for image in (*splits, *pairs) if image not in placed), NO_SPLIT)
+    ordered = sorted(placed, key=lambda image: (min(map(split_rank, placed[image])), image))
+    for image in progress(ordered, "Reading annotations"):
+        size: Size = (0, 0)
+        if file := pairs.get(image):
+            with draft.collecting_errors():
+                size = read(file, len(draft.images))
+        draft.add_image(DraftImage(image, file, size), placed[image])
+    # The other files are read only to count their boxes, so their faults are no errors.
+    known = len(draft.problems)
+    for file in sorted(set(files) - set(map(pairs.get, placed))):
+        with draft.collecting_errors():
+            read(file, draft.no_image("is in a label file that is left out"))
+    del draft.problems[known:]

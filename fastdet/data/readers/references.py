@@ -1,11 +1,10 @@
-"""Finding the images that lists and COCO files name, often by the paths of another machine."""
+"""Finding the images that lists and label files name, often by the paths of another machine."""
 
 import os
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable
 from urllib.parse import unquote
 
-from fastdet.data.files import IMAGE_SUFFIXES, folder_of, name_key, stem, suffix
+from fastdet.data.files import IMAGE_SUFFIXES, folder_of, group_by, name_key, stem, suffix
 
 
 def path_parts(reference: str) -> list[str]:
@@ -16,12 +15,12 @@ def path_parts(reference: str) -> list[str]:
 class ImageIndex:
     """Looks images up by name, and tells namesakes apart by the folders that a reference mentions."""
 
-    def __init__(self, images: Sequence[str]) -> None:
-        self._by_stem: dict[str, list[str]] = defaultdict(list)
-        for image in images:
-            self._by_stem[name_key(stem(image))].append(image)
-        self._folder_names = {name_key(os.path.basename(folder)) for folder in set(map(folder_of, images))}
-        self._by_folders: dict[str, dict[tuple[str, ...], list[str]]] = {}
+    def __init__(self, images: Iterable[str]) -> None:
+        by_stem = group_by(lambda image: name_key(stem(image)), images)
+        # By the last parts of a path, the images that end in them, grouped by the part before.
+        self._endings: dict[tuple[str, ...], dict[str, list[str]]] = {(): by_stem}
+        folders = {folder_of(image) for namesakes in by_stem.values() for image in namesakes}
+        self._folder_names = {name_key(os.path.basename(folder)) for folder in folders}
 
     def find(self, reference: str) -> list[str]:
         """The images whose paths end most like the reference, which need have no suffix."""
@@ -29,28 +28,22 @@ class ImageIndex:
 
     def _find(self, reference: str) -> list[str]:
         *folders, name = path_parts(reference.strip()) or [""]
-        ending = suffix(name)
-        own_stem = name.rpartition(".")[0] if ending in IMAGE_SUFFIXES or ending == ".xml" else name
-        key = name_key(own_stem)
-        found = self._by_stem.get(key, [])
-        if len(found) > 1 and folders:
-            by_folders = self._namesakes_by_folders(key)
-            for depth in range(1, len(folders) + 1):
-                if (tail := tuple(map(name_key, folders[-depth:]))) not in by_folders:
-                    break
-                found = by_folders[tail]
+        own_suffix = suffix(name)
+        own_stem = stem(name) if own_suffix in IMAGE_SUFFIXES or own_suffix == ".xml" else name
+        ending: tuple[str, ...] = (name_key(own_stem),)
+        found = self._endings[()].get(ending[0], [])
+        for folder in map(name_key, reversed(folders)) if len(found) > 1 else ():
+            if ending not in self._endings:
+                before = -1 - len(ending)
+                self._endings[ending] = group_by(lambda image: name_key(image.split(os.sep)[before]), found)  # noqa: B023
+            if folder not in self._endings[ending]:
+                break
+            found, ending = self._endings[ending][folder], (folder, *ending)
         if folders and (parent := name_key(folders[-1])) in self._folder_names:
             # The folder is here, so an image that it lacks is missing, whatever other folders hold.
             found = [image for image in found if parent in name_key(folder_of(image)).split(os.sep)]
-        if ending in IMAGE_SUFFIXES:
-            found = [image for image in found if suffix(image) == ending]
-        return found if len(found) < 2 else [image for image in found if stem(image) == own_stem] or found
-
-    def _namesakes_by_folders(self, key: str) -> dict[tuple[str, ...], list[str]]:
-        if key not in self._by_folders:
-            groups = self._by_folders.setdefault(key, {})
-            for image in self._by_stem[key]:
-                folders = name_key(folder_of(image)).split(os.sep)
-                for start in range(len(folders)):
-                    groups.setdefault(tuple(folders[start:]), []).append(image)
-        return self._by_folders[key]
+        if own_suffix in IMAGE_SUFFIXES:
+            found = [image for image in found if suffix(image) == own_suffix]
+        for parts in ([own_stem], [*folders[-1:], own_stem]) if len(found) > 1 else ():  # Now case counts.
+            found = [image for image in found if image.rpartition(".")[0].endswith(os.sep.join(parts))] or found
+        return found

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from functools import cache
 
 from fastdet.data.class_names import load_yaml_mapping, names_by_id
-from fastdet.data.files import MAX_LIST_BYTES, FileTree, folder_of, read_lines, stem
+from fastdet.data.files import MAX_FOLDER_DEPTH, MAX_LIST_BYTES, FileTree, folder_of, read_lines, stem
 from fastdet.data.problems import DatasetError, excerpt
 from fastdet.data.readers.draft import Draft
+from fastdet.data.readers.lists import images_under
 from fastdet.data.readers.references import path_parts
 from fastdet.data.splits.names import exact_split, mentioned_split
 
@@ -20,6 +21,7 @@ _NULLS = ("", "~", "null", "none")
 class Description:
     file: str
     names: dict[int, str]
+    count: int  # of classes, by `nc`
     has_keypoints: bool
     root: str
     sources: dict[str, list[str]]  # per split: folders and lists of images, as written
@@ -27,67 +29,60 @@ class Description:
     @classmethod
     def read(cls, file: str) -> "Description":
         content = load_yaml_mapping(file)
-        key = "classes" if "classes" in content and "names" not in content else "names"
         sources = defaultdict(list)
         for name, value in content.items():
-            if split := exact_split(name):
-                for source in value if isinstance(value, list) else [value]:
-                    if not isinstance(source, str) or "\0" in source:
-                        raise DatasetError.in_file(file, f"`{name}` must be a path or a list of paths")
-                    if source.strip().lower() not in _NULLS:
-                        sources[split].append(source.strip())
-        root = content.get("path")
-        root = root if isinstance(root, str) and "\0" not in root else ""
-        return cls(file, names_by_id(content.get(key), file, key), "kpt_shape" in content, root, dict(sources))
+            for source in (value if isinstance(value, list) else [value]) if (split := exact_split(name)) else ():
+                if not isinstance(source, str) or "\0" in source:
+                    raise DatasetError.in_file(file, f"`{name}` must be a path or a list of paths")
+                if split and source.strip().lower() not in _NULLS:
+                    sources[split].append(source.strip())
+        key = "names" if "names" in content else "classes"
+        names = names_by_id(content[key], file, key) if content.get(key) else {}
+        if not (names or re.fullmatch(r"[0-9]{0,5}", count := str(content.get("nc", "")))):
+            raise DatasetError.in_file(file, "`nc` must be the number of classes, and below 100,000")
+        root = root if isinstance(root := content.get("path"), str) and "\0" not in root else ""
+        return cls(file, names, len(names) or int(count or 0), "kpt_shape" in content, root, dict(sources))
 
-    def splits_by_image(self, given_folder: str, draft: Draft) -> dict[str, list[str]]:
-        home = folder_of(self.file)
-        # `path` is often another machine's, and the sources are often relative to a project's folder.
-        bases = [os.path.join(home, self.root.replace("\\", "/")), home, given_folder]
-        bases.append(_resolve(self.root, [home, given_folder]) or home)
+    def splits_by_image(self, tree: FileTree, draft: Draft) -> dict[str, list[str]]:
+        """Adds the folders of the images and their labels to the tree, wherever they lie."""
+        homes = [folder_of(self.file), tree.root]
+        homes.insert(0, _locate(self.root, homes) or homes[0])
+        located = [(split, own, _locate(own, homes)) for split, sources in self.sources.items() for own in sources]
+        train = next((location for split, _, location in located if split == "train"), None)
         splits = defaultdict(list)
-        train = next((_resolve(source, bases) for source in self.sources.get("train", ())), None)
-        for split, sources in self.sources.items():
-            for source in sources:
-                with draft.collecting_errors():
-                    location = _resolve(source, bases) or (_beside_train(train, split) if split == "val" else None)
-                    images = [] if location is None else _images_at(location, bases, draft)
-                    if not images:
-                        # Roboflow lists `valid` and `test` whether or not the export has them.
-                        cause = f"there are no images at {excerpt(source)}, given for `{split}`"
-                        draft.report(self.file, cause, fatal=split == "train")
-                    for image in images:
-                        splits[image].append(split)
+        for split, source, location in located:
+            with draft.collecting_errors():
+                location = location or (_beside_train(train, split) if split == "val" else None)
+                if not (images := _images_at(location, homes, tree, draft) if location else []):
+                    # Roboflow lists `valid` and `test` whether or not the export has them.
+                    cause = f"there are no images at {excerpt(source)}, given for `{split}`"
+                    draft.report(self.file, cause, fatal=split == "train")
+                for image in images:
+                    splits[image].append(split)
         # Older Roboflow exports have a `test` folder that their YAML file leaves out.
         if "test" not in self.sources and (test := _beside_train(train, "test")) and label_folder(test):
-            for image in FileTree(test).images:
+            for image in _images_at(test, homes, tree, draft):
                 splits.setdefault(image, ["test"])
+        for folder in set(map(folder_of, splits)):
+            for own in (folder, *label_folders(folder)):
+                tree.add(own)
         return splits
 
 
 def find_descriptions(tree: FileTree) -> list[str]:
     """The YAML files nearest the root that name classes. Failing those, any that cannot be read, since one might."""
-
-    def has_usual_name(file: str) -> bool:
-        return stem(file).lower() == "data"
-
     usable, broken = [], []
     for file in tree.files(".yaml", ".yml"):
         try:
-            content = load_yaml_mapping(file)
+            content, is_usual = load_yaml_mapping(file), stem(file).lower() == "data"
         except DatasetError:
             broken.append(file)
             continue
         # Network configurations, which often lie beside the data, have `nc` too.
         has_count = "nc" in content and any(map(exact_split, content))
-        if has_usual_name(file) or has_count or "names" in content or isinstance(content.get("classes"), list):
-            usable.append(file)
-
-    def rank(file: str) -> tuple[int, bool]:
-        return file.count(os.sep), not has_usual_name(file)
-
-    best = min(map(rank, usable), default=None)
-    return [file for file in usable if rank(file) == best] or broken[:1]
+        if is_usual or has_count or "names" in content or isinstance(content.get("classes"), list):
+            usable.append(((file.count(os.sep), not is_usual), file))
+    return [file for rank, file in usable if rank == min(usable)[0]] or broken[:1]
 
 
 def label_folder(image_folder: str) -> str | None:
@@ -97,16 +92,22 @@ def label_folder(image_folder: str) -> str | None:
     return next(filter(os.path.isdir, twins), None)
 
 
-def _resolve(reference: str, bases: list[str]) -> str | None:
-    """Where a path from another machine or working folder is here: as written, or with its first parts left off."""
-    parts = path_parts(reference)
-    # Without the part that names the split, `../test/images` would find the `images` of another.
+def label_folders(image_folder: str) -> list[str]:
+    """That folder, or else a `labels` folder beside this one."""
+    return list(filter(os.path.isdir, [label_folder(image_folder) or os.path.join(folder_of(image_folder), "labels")]))
+
+
+def _locate(reference: str, homes: list[str]) -> str | None:
+    """A path as written or, since it is often another machine's, the longest ending of it that exists here."""
+    parts = path_parts(reference)[-MAX_FOLDER_DEPTH:]
+    # The ending keeps the part that names the split, lest `../test/images` find the `images` of another.
     last_start = max((start for start, part in enumerate(parts) if mentioned_split(part)), default=len(parts) - 1)
-    tails = [os.path.join("", *parts[start:]) for start in range(max(last_start - 32, 0), last_start + 1)]
-    as_written = [os.path.expanduser(reference.replace("\\", "/"))]
+    paths = [os.sep.join(parts[start:]) for start in range(1, last_start + 1)]
     # Roboflow writes `../train/images` for a folder beside the YAML file, where a neighbour's might also exist.
-    inside = [os.path.join("", *parts[1:])] if parts[:1] == [".."] and mentioned_split(reference) else []
-    candidates = (os.path.join(base, path) for path in (*inside, *as_written, *tails) for base in bases)
+    paths.insert(
+        parts[:1] == [".."] and bool(mentioned_split(reference)), os.path.expanduser(reference.replace("\\", "/"))
+    )
+    candidates = (os.path.join(home, path) for path in [*paths, os.sep.join(parts)] for home in homes)
     return next((os.path.abspath(path) for path in candidates if os.path.exists(path)), None)
 
 
@@ -118,19 +119,14 @@ def _beside_train(train: str | None, split: str) -> str | None:
     return next(filter(os.path.isdir, (f"{match[1]}{name}{match[2]}" for name in names)), None)
 
 
-def _images_at(location: str, bases: list[str], draft: Draft) -> list[str]:
+def _images_at(location: str, homes: list[str], tree: FileTree, draft: Draft) -> list[str]:
     if os.path.isdir(location):
-        return FileTree(location).images
-
-    @cache
-    def resolve_folder(folder: str) -> str | None:
-        return _resolve(folder, [folder_of(location), *bases])
-
-    images = []
+        tree.add(location)
+        return images_under(location, tree.images)
+    images, locate = [], cache(lambda folder: _locate(folder, [folder_of(location), *homes]))
     for number, entry in read_lines(location, MAX_LIST_BYTES):
-        folder, _, name = entry.replace("\\", "/").rpartition("/")
-        image = os.path.join(resolve_folder(folder) or "", name)
-        if os.path.isabs(image) and os.path.isfile(image):
+        folder, _, name = entry.strip('"').replace("\\", "/").rpartition("/")
+        if (home := locate(folder)) and os.path.isfile(image := os.path.join(home, name)):
             images.append(image)
         else:
             draft.report(location, f"there is no image at {entry[-200:]!r}; skipped", number)

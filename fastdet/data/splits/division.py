@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from fastdet.data.problems import DatasetError, Problem
 from fastdet.data.records import Split
 from fastdet.data.splits.names import STANDARD_SPLITS, exact_split, split_rank
+from fastdet.data.totals import Totals
 from fastdet.errors import FastdetError
 
 HELD_OUT_SHARE = 0.1
@@ -24,10 +25,11 @@ class LabelledImages:
     """What `read_dataset` found.
 
     Attributes:
-        layout: "voc", "coco" or "yolo".
+        layout: The format: "voc", "coco", "yolo", "labelme", "cvat" or "csv".
         classes: The class names; labels are positions in it.
         splits: The splits as found. `trainval` appears as `train` and `val`, so that no image counts twice.
         problems: What was skipped or mended, with its file.
+        totals: How many images, label files and boxes were found and used, and why the others were not.
     """
 
     def __init__(
@@ -38,10 +40,11 @@ class LabelledImages:
         members: Mapping[str, NDArray[np.int64]],
         category_ids: Mapping[str, tuple[int | str | None, ...]],
         problems: Sequence[Problem],
+        totals: Totals,
         train_split: str | None,
         seed: int,
     ) -> None:
-        self.path, self.layout, self.classes = path, layout, images.classes
+        self.path, self.layout, self.classes, self.totals = path, layout, images.classes, totals
         self._images, self._category_ids, self._train_split, self._seed = images, category_ids, train_split, seed
         self._members = {name: indices for name, indices in members.items() if len(indices)}
         if "train" not in self._members and len(rest := np.setdiff1d(self._of("trainval"), self._of("val"))):
@@ -72,7 +75,7 @@ class LabelledImages:
         """
         train, val, note = self._divide(choose)
         if train.ignore.all():
-            raise DatasetError.in_file(self.path, "has no boxes to train on")
+            raise DatasetError.in_file(self.path, f"has no boxes to train on: {_why_no_boxes(train, self.totals)}")
         return train, val, note
 
     def training_pool(self) -> Split:
@@ -156,3 +159,13 @@ class LabelledImages:
     def _subset(self, name: str, indices: NDArray[np.int64]) -> Split:
         category_ids = self._category_ids.get(name, next(iter(self._category_ids.values()), None))
         return replace(self._images.subset(indices), category_ids=category_ids)
+
+
+def _why_no_boxes(train: Split, totals: Totals) -> str:
+    if train.crowd.any():
+        advice = "CVAT marks masks so; export as `CVAT for images`, or set `iscrowd` to 0"
+        return f"each is a crowd (`iscrowd`) or ignored, and those do not train. {advice}"
+    if len(train.boxes):
+        return "each is marked `difficult` or `ignore`, and those do not train"
+    dropped = ", ".join(f"{count:,} left out ({reason})" for reason, count in totals.boxes.left_out.items())
+    return f"its training images have none. Of all its boxes: {dropped}" if dropped else "its training images have none"

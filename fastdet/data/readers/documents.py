@@ -1,0 +1,54 @@
+"""Parsing JSON and XML files, with errors that name the file, the line and the cause."""
+
+from __future__ import annotations
+
+import codecs
+import re
+from typing import TypeVar
+
+import msgspec
+from lxml import etree
+
+from fastdet.data.files import NOT_UTF8, read_bytes
+from fastdet.data.problems import DatasetError, excerpt
+
+Document = TypeVar("Document")
+
+_XML_PARSER = etree.XMLParser(resolve_entities=False, no_network=True, remove_comments=True, remove_pis=True)
+
+
+def parse_json(file: str, limit: int, schema: type[Document], kind: str) -> Document:
+    content = read_bytes(file, limit).removeprefix(codecs.BOM_UTF8)
+    try:
+        return msgspec.json.decode(content, type=schema, strict=False)
+    except RecursionError as error:
+        raise DatasetError.in_file(file, f"is nested too deeply to be {kind} JSON") from error
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        if isinstance(error, UnicodeDecodeError) or b"\0" in content[:4]:
+            raise DatasetError.in_file(file, NOT_UTF8) from error
+        position = re.search(r"\(byte (\d+)\)", str(error))
+        line = content.count(b"\n", 0, int(position[1])) + 1 if position else None
+        raise DatasetError.in_file(file, f"is broken {kind} JSON: {error}", line) from error
+
+
+def parse_xml(file: str, limit: int, root_tag: str, kind: str) -> tuple[etree._Element, int]:
+    """The root, and the number of blank lines before it, which XML forbids and editors leave."""
+    content = read_bytes(file, limit).removeprefix(codecs.BOM_UTF8)
+    document = content.lstrip()
+    skipped_lines = content.count(b"\n", 0, len(content) - len(document))
+    try:
+        root = etree.fromstring(document, _XML_PARSER)
+    except etree.XMLSyntaxError as error:
+        cause = "is broken XML: " + " ".join(error.msg.rsplit(", line", 1)[0].split())
+        cause = NOT_UTF8 if error.code == etree.ErrorTypes.ERR_INVALID_ENCODING else cause
+        raise DatasetError.in_file(file, cause, (error.lineno or 1) + skipped_lines) from error
+    doctype = root.getroottree().docinfo.internalDTD
+    if doctype is not None and (doctype.entities() or next(root.iter(etree.Entity), None) is not None):
+        raise DatasetError.in_file(file, "uses XML entities, which are never expanded")
+    if tag_of(root) != root_tag:
+        raise DatasetError.in_file(file, f"is not {kind} XML: its root is {excerpt(tag_of(root))}, not {root_tag!r}")
+    return root, skipped_lines
+
+
+def tag_of(element: etree._Element) -> str:
+    return str(element.tag).rpartition("}")[2].lower()

@@ -1,0 +1,144 @@
+"""Formats with one label file for many images: finding the images that a file names, and their splits."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+
+import msgspec
+
+from fastdet.data.files import FileTree, folder_of, group_by, name_key, stem
+from fastdet.data.problems import excerpt
+from fastdet.data.readers.draft import NO_SPLIT, Draft, DraftImage, split_for_the_rest
+from fastdet.data.readers.references import ImageIndex
+from fastdet.data.splits.folders import FolderSplits
+from fastdet.data.splits.names import ROLE_WORDS, mentioned_split, sibling_splits, split_rank
+
+Id = int | str
+
+
+class ListedImage(msgspec.Struct, gc=False):
+    id: Id | None
+    file_name: str
+    width: float | None = None
+    height: float | None = None
+
+
+@dataclass
+class Listing:
+    """The images that a label file names. `add_listings` fills in the rest."""
+
+    file: str
+    images: list[ListedImage]
+    subset: str | None = None  # the split, where the file's content declares one
+    split: str | None = None
+    positions: list[int] = field(default_factory=list)  # each image's place in the draft, negative if it has none
+    splits: set[str] = field(default_factory=set)  # of the images
+
+
+def add_listings(listings: Sequence[Listing], tree: FileTree, draft: Draft) -> None:
+    """Add the images, those that train first. One that an earlier file described only joins the later one's split."""
+    _name_splits(listings, tree.root)
+    listings = sorted(listings, key=lambda listing: split_rank(listing.split))
+    located = list(_locate(listings, tree, draft))
+    folders = FolderSplits(tree.root, (path for paths in located for path in paths if path))
+    splits = [
+        [path and (listing.split or folders.split_of(path)) for path in paths]
+        for listing, paths in zip(listings, located, strict=True)
+    ]
+    rest = split_for_the_rest({split for own in splits for split in own if split})
+    described: dict[str, int] = {}
+    for listing, paths, own_splits in zip(listings, located, splits, strict=True):
+        names: dict[str, str] = {}
+        repeated = 0
+        for image, path, own_split in zip(listing.images, paths, own_splits, strict=True):
+            if path is None:
+                position = draft.no_image("its image is missing")
+            elif path in names:
+                position = described[path]
+                both = f"{excerpt(names[path])} and {excerpt(image.file_name)}"
+                if names[path] == image.file_name:
+                    draft.report(listing.file, f"lists {path} more than once; its boxes are merged")
+                else:
+                    draft.report(listing.file, f"only one of its images {both} is here: {path}", fatal=True)
+            elif path in described:
+                position, repeated = draft.no_image("an earlier file describes its image"), repeated + 1
+                if own_split:
+                    draft.members[own_split].append(described[path])
+            elif split := own_split or rest:
+                entry = DraftImage(path, listing.file, (image.width or 0, image.height or 0), image.id)
+                position = described[path] = draft.add_image(entry, [split])
+                names[path] = image.file_name
+            else:
+                position = draft.no_image(f"its image {NO_SPLIT}")
+                draft.leave_out([path], NO_SPLIT)
+            listing.positions.append(position)
+        listing.splits = {name for path, own in zip(paths, own_splits, strict=True) if path and (name := own or rest)}
+        if repeated:
+            draft.report(listing.file, f"{repeated:,} of its images are in an earlier file too, whose boxes they keep")
+
+
+def _name_splits(listings: Sequence[Listing], root: str) -> None:
+    files = {listing.file for listing in listings}
+    folders, (named, _) = FolderSplits(root, files), sibling_splits(set(map(stem, files)))
+    for listing in listings:
+        name, around = stem(listing.file), folders.around(listing.file)
+        own = listing.subset or (mentioned_split(name) if len(files) == 1 else named.get(name))
+        subset = re.fullmatch(r"instances_(.*?\D)\d*", name)
+        # CVAT names every export after its task's subset, so beside other splits' folders the folder knows better.
+        listing.split = around.name if around.is_sure else own or folders.split_of(listing.file)
+        listing.split = listing.split or (subset[1] if subset else None)
+
+
+def _locate(listings: Sequence[Listing], tree: FileTree, draft: Draft) -> Iterator[list[str | None]]:
+    """Each listing's images on disk. Splits often number theirs alike, so another's namesake is no stand-in."""
+    present, folders = set(tree.images), FolderSplits(tree.root, tree.images)
+    index, split_at = cache(lambda: ImageIndex(tree.images)), cache(lambda folder: folders.around(folder + os.sep).name)
+
+    def candidates(home: str, name: str) -> list[str]:
+        beside = os.path.join(home, name)
+        if beside in present:
+            return [beside]
+        return index().find(name) or ([os.path.abspath(beside)] if os.path.isfile(beside) else [])
+
+    matches = [[candidates(folder_of(own.file), image.file_name) for image in own.images] for own in listings]
+    at_home = [
+        {path for found in own for path in found if listing.split and split_at(folder_of(path)) == listing.split}
+        for listing, own in zip(listings, matches, strict=True)
+    ]
+    claimed = set().union(*at_home)
+    for listing, own, home in zip(listings, matches, at_home, strict=True):
+        if home:
+            own = [[path for path in found if path in home or not split_at(folder_of(path))] for found in own]
+        elif claimed and listing.split in ("train", "val", "test"):
+            own = [[path for path in found if path not in claimed] for found in own]
+        yield list(_choose(listing, own, home, tree.root, draft))
+
+
+def _choose(
+    listing: Listing, matches: list[list[str]], home: set[str], root: str, draft: Draft
+) -> Iterator[str | None]:
+    @cache
+    def closeness(folder: str) -> tuple[int, ...]:
+        name = name_key(os.path.basename(folder))
+        is_named = name_key(listing.subset or stem(listing.file)).endswith(name)
+        # Masks and previews repeat the images' names in folders of their own.
+        is_usual = name == "data" or bool(ROLE_WORDS.fullmatch(name))
+        return is_named, len(os.path.commonpath([folder, listing.file])), is_usual
+
+    for image, found in zip(listing.images, matches, strict=True):
+        if len(found) > 1:
+            ranked = group_by(lambda path: (path in home, closeness(folder_of(path))), found)
+            if len(best := ranked[max(ranked)]) > 1:
+                draft.report(listing.file, f"{excerpt(image.file_name)} could be {best[0]} or {best[1]}", fatal=True)
+            yield best[0]
+        else:
+            yield found[0] if found else None
+    missing = [image.file_name for image, found in zip(listing.images, matches, strict=True) if not found]
+    if missing and len(missing) == len(matches):
+        # COCO ships the annotations of all splits together, and users fetch the images of some.
+        draft.report(listing.file, f"none of its images, such as {excerpt(missing[0])}, is under {root}; skipped")
+    else:
+        for name in missing:
+            draft.report(listing.file, f"its image {name[-200:]!r} is not under {root}", fatal=True)

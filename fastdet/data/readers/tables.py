@@ -1,0 +1,141 @@
+"""CSV with a row per box, as the TensorFlow Object Detection API, Roboflow, VoTT and keras-retinanet have it."""
+
+import csv
+import io
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+from urllib.parse import unquote
+
+from fastdet.data.files import IMAGE_SUFFIXES, FileTree, folder_of, name_key, read_text, starts_like, stem, suffix
+from fastdet.data.problems import DatasetError, excerpt
+from fastdet.data.readers.draft import Draft
+from fastdet.data.readers.listings import ListedImage, Listing, add_listings
+from fastdet.data.readers.references import path_parts
+from fastdet.data.splits.names import split_rank
+
+MAX_CSV_BYTES = 512 << 20
+
+_CORNERS = ("xmin", "ymin", "xmax", "ymax")
+# Each column's titles, the likeliest first, without case, spaces and underscores.
+_TITLES = {
+    "filename": ("filename", "image", "imagename", "imagepath", "imageid", "file", "filepath", "path"),
+    "class": ("class", "classname", "label", "labelname", "category"),
+    **{name: (name,) for name in (*_CORNERS, "width", "height")},
+}
+_NEEDED = ("filename", "class", *_CORNERS)
+_WITHOUT_HEADER = ("filename", *_CORNERS, "class")
+_MARKS = re.compile(
+    rb'\bx[_ ]?min\b|\.(jpe?g|png|bmp|gif|tiff?|webp)"?(\s*[,;\t]\s*"?-?[\d.]+"?){4}\s*[,;\t]', re.IGNORECASE
+)
+_MAX_TITLE_LINES = 20
+
+
+class _Row(NamedTuple):
+    line: int
+    name: str
+    box: list[float]
+
+
+def find(tree: FileTree) -> list[str]:
+    """Tables with an `xmin` column, or with four numbers after an image's name."""
+    return [file for file in tree.files(".csv", ".tsv") if starts_like(file, _MARKS)]
+
+
+def read(files: Sequence[str], tree: FileTree, draft: Draft) -> None:
+    parsed = []
+    for file in files:
+        with draft.collecting_errors():
+            images, rows = _parse(file, draft)
+            if os.path.basename(file) == "_annotations.csv" and images:
+                images += _without_rows(file, rows, tree, draft)
+            parsed.append((Listing(file, images), rows))
+    add_listings([listing for listing, _ in parsed], tree, draft)
+    for listing, rows in sorted(parsed, key=lambda item: split_rank(item[0].split)):
+        for image, position in zip(listing.images, listing.positions, strict=True):
+            for row in rows.get(image.file_name, ()):
+                draft.add_object(position, row.box, draft.classes.label(row.name), row.line)
+
+
+def _without_rows(file: str, rows: dict[str, list[_Row]], tree: FileTree, draft: Draft) -> list[ListedImage]:
+    """Roboflow exports only images that someone has labelled, so one beside its file that has no row is empty."""
+    listed = {name_key(part) for name in rows for part in (name, *path_parts(unquote(name)))}
+    beside = (os.path.basename(image) for image in tree.images if folder_of(image) == folder_of(file))
+    if names := [name for name in beside if listed.isdisjoint(map(name_key, (name, stem(name))))]:
+        draft.report(
+            file, f"has no row for {len(names):,} of its images, such as {excerpt(names[0])}: they are background"
+        )
+    return [ListedImage(None, name) for name in names]
+
+
+def _parse(file: str, draft: Draft) -> tuple[list[ListedImage], dict[str, list[_Row]]]:
+    images: list[ListedImage] = []
+    rows: dict[str, list[_Row]] = {}
+    for line, cells in _records(file):
+        try:
+            if not (name := cells["filename"]):
+                raise ValueError("a row has no file name")
+            if name not in rows:
+                rows[name] = []
+                images.append(ListedImage(None, name))
+                with suppress(ValueError, KeyError):
+                    images[-1].width, images[-1].height = _number(cells, "width"), _number(cells, "height")
+            if cells["class"]:
+                rows[name].append(_Row(line, cells["class"], [_number(cells, corner) for corner in _CORNERS]))
+            elif any(cells[corner] for corner in _CORNERS):  # A name alone is an image without objects.
+                raise ValueError("a row has a box, but no class")
+        except ValueError as error:
+            draft.report(file, str(error), line, fatal=True)
+    return images, rows
+
+
+def _records(file: str) -> Iterator[tuple[int, dict[str, str]]]:
+    """The rows that are not blank, each with its line and its cells by column."""
+    text = read_text(file, MAX_CSV_BYTES)
+    delimiter, first_line, header = _find_header(file, text)
+    columns = _columns(header)
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    try:
+        for row in reader:
+            cells = [cell.strip() for cell in row]
+            if reader.line_num < first_line or not any(cells) or cells == header:  # Joined files repeat the header.
+                continue
+            if any(cells[len(header) :]):
+                cause = f"a row has {len(cells)} cells, but the table has {len(header)} columns"
+                raise DatasetError.in_file(file, cause, reader.line_num)
+            cells += [""] * (len(header) - len(cells))
+            yield reader.line_num, {name: cells[position] for name, position in columns.items()}
+    except csv.Error as error:
+        raise DatasetError.in_file(file, f"is broken CSV: {error}", reader.line_num) from error
+
+
+def _find_header(file: str, text: str) -> tuple[str, int, list[str]]:
+    """The delimiter, the line where the table starts, and its header, which may be the implied one."""
+    for number, line in enumerate(text[: 1 << 16].splitlines()[:_MAX_TITLE_LINES], 1):
+        for delimiter in ",;\t|":
+            cells = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
+            if "xmin" in (columns := _columns(cells)) and len(cells) > 1:
+                if missing := [name for name in _NEEDED if name not in columns]:
+                    raise DatasetError.in_file(file, f"has no column named `{missing[0]}`", number)
+                return delimiter, number, cells
+            if len(cells) == len(_WITHOUT_HEADER) and suffix(cells[0]) in IMAGE_SUFFIXES:
+                return delimiter, number, list(_WITHOUT_HEADER)
+    raise DatasetError.in_file(file, f"has no header with the columns {', '.join(_NEEDED)}")
+
+
+def _columns(header: list[str]) -> dict[str, int]:
+    titles = [re.sub(r"[\s_-]", "", cell).lower() for cell in header]
+    found = {name: [titles.index(own) for own in spellings if own in titles] for name, spellings in _TITLES.items()}
+    return {name: positions[0] for name, positions in found.items() if positions}
+
+
+def _number(cells: dict[str, str], column: str) -> float:
+    text = cells[column]
+    if "," in text and re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", text):
+        raise ValueError(f"`{column}` is {text!r}, where the comma could mark thousands or decimals; use a point")
+    try:
+        return float(text.replace(",", "."))
+    except ValueError:
+        raise ValueError(f"`{column}` must be a number, but is {excerpt(text)}") from None

@@ -1,0 +1,63 @@
+"""Splits from the names of folders."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from fastdet.data.files import folder_of
+from fastdet.data.problems import DatasetError, Problem, excerpt
+from fastdet.data.splits.names import ROLE_WORDS, exact_split, sibling_splits, split_rank
+
+
+class FolderSplit(NamedTuple):
+    name: str | None = None
+    is_sure: bool = False  # another split's folder lies beside it
+    doubt: Problem | None = None
+
+
+class FolderSplits:
+    """Judges each folder below the root among those of its siblings that hold any of `files`."""
+
+    def __init__(self, root: str, files: Iterable[str]) -> None:
+        children: dict[str, set[str]] = defaultdict(set)
+        for folder in set(map(folder_of, files)):
+            while folder != root and folder.startswith(os.path.join(root, "")):
+                children[folder_of(folder)].add(os.path.basename(folder))
+                folder = folder_of(folder)
+        self._splits: dict[str, FolderSplit] = {}
+        for parent, names in sorted(children.items()):
+            self._splits |= _divide(parent, names, self._splits.get(parent, FolderSplit()))
+
+    def around(self, path: str) -> FolderSplit:
+        """What the folders above a file suggest."""
+        while (folder := folder_of(path)) not in self._splits and folder != path:
+            path = folder
+        return self._splits.get(folder, FolderSplit())
+
+    def split_of(self, path: str) -> str | None:
+        """The split of a file that nothing else places."""
+        if (split := self.around(path)).doubt:
+            raise DatasetError.listing([split.doubt])
+        return split.name
+
+
+def _divide(parent: str, names: set[str], outer: FolderSplit) -> dict[str, FolderSplit]:
+    splits, is_doubtful = sibling_splits(names)
+    if outer.is_sure and outer.name != "trainval":
+        # `test/train` and `train/test_tube` are classes, but `train/val` keeps its images out of training.
+        splits = {
+            name: own for name in names if (own := exact_split(name)) and split_rank(own) > split_rank(outer.name)
+        }
+        is_doubtful = sum(not ROLE_WORDS.fullmatch(name) for name in names) > 1
+    is_sure = not is_doubtful and (outer.is_sure or len(set(splits.values())) > 1)
+    folders = dict.fromkeys((os.path.join(parent, name) for name in names), outer)
+    for name, split in splits.items():
+        folder, doubt = os.path.join(parent, name), None
+        if is_doubtful:
+            cause = f"could be the `{split}` split, or a folder like {excerpt(min(names - {name}))} beside it"
+            advice = "rename it, or put the images of each split under `train`, `val` and `test`"
+            doubt = Problem(folder, f"{cause}; {advice}", fatal=True)
+        if split != outer.name:
+            folders[folder] = FolderSplit(split, is_sure, doubt)
+    return folders
