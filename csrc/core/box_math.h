@@ -30,6 +30,18 @@ struct Centred {
   T x, y, w, h;
 };
 
+template <class T, bool = std::is_arithmetic_v<T>>
+struct ScalarType {
+  using type = T;
+};
+template <class T>
+struct ScalarType<T, false> {
+  using type = std::remove_cvref_t<decltype(T{}[0])>;
+};
+// The type of a lane, or of a scalar itself.
+template <class T>
+using ScalarOf = typename ScalarType<T>::type;
+
 FASTDET_INLINE int64_t divide_up(int64_t count, int64_t unit) { return (count + unit - 1) / unit; }
 FASTDET_INLINE int64_t round_up(int64_t count, int64_t unit) { return divide_up(count, unit) * unit; }
 

@@ -22,18 +22,6 @@ void with_iou_kind(IouKind kind, Function function) {
   function.template operator()<IouKind::kComplete>();
 }
 
-template <class T, bool = std::is_arithmetic_v<T>>
-struct ScalarType {
-  using type = T;
-};
-template <class T>
-struct ScalarType<T, false> {
-  using type = std::remove_cvref_t<decltype(T{}[0])>;
-};
-// The type of a lane, or of a scalar itself.
-template <class T>
-using ScalarOf = typename ScalarType<T>::type;
-
 // What is added to three divisors: the union, the hull's area or squared diagonal, and that of CIoU's alpha.
 template <class T>
 struct IouEpsilons {

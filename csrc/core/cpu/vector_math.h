@@ -128,6 +128,16 @@ FASTDET_INLINE Lanes<T> load_as(const S* source) {
   }
 }
 
+// The reverse.
+template <class S, class V>
+FASTDET_INLINE void store_as(S* destination, V values) {
+  if constexpr (std::is_same_v<ElementOf<V>, S>) {
+    store(destination, values);
+  } else {
+    store(&destination->x, __builtin_convertvector(to_half_bits<S>(values), Vector<uint16_t, kLanes<float>>));
+  }
+}
+
 // Writes each of the first `count` lanes, in the storage type, to `address(lane)`.
 template <class S, class V, class Address>
 FASTDET_INLINE void scatter_as(V values, int count, Address address) {
