@@ -37,7 +37,13 @@ def _native_kernel(family: str, name: str) -> Any:
 
 
 def _triton_kernel(family: str, name: str) -> Any:
-    return _on_dense_constants(getattr(import_module(f"{family}.triton"), name))
+    function = getattr(import_module(f"{family}.triton"), name)
+    return lambda *arguments: function(*[_as_stored(x) if isinstance(x, Tensor) else x for x in arguments])
+
+
+def _as_stored(tensor: Tensor) -> Tensor:
+    """A constant whose memory holds its values, as that of a lazily negated view does not."""
+    return (tensor.detach() if tensor.requires_grad else tensor).resolve_neg()
 
 
 def _reference_kernel(family: str, name: str) -> Kernel:

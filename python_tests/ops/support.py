@@ -59,6 +59,13 @@ def disjoint_boxes(count):
     return torch.cat([low, low + 1], dim=1)
 
 
+def odd_boxes(dtype):
+    """Every finite box whose sides are ordinary, empty, inverted, tiny, vast or past overflow."""
+    most = torch.finfo(dtype).max
+    sides = [(0, 1), (0.25, 1), (5, 6), (1, 1), (1, 0), (1, -9), (0, 1e-30), (0, 1e30), (-most, most), (most, -most)]
+    return torch.tensor([[x[0], y[0], x[1], y[1]] for x in sides for y in sides], dtype=dtype)
+
+
 def random_priors(count, dtype=torch.float32):
     return to_priors(random_boxes(count, dtype=dtype))
 

@@ -80,11 +80,15 @@ def misaligned(tensor):
     return torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view_as(tensor)
 
 
+def lazily_negated(tensor):
+    return torch._neg_view(-tensor) if tensor.is_floating_point() else tensor
+
+
 @each_operator
 def test_any_layout_gives_one_answer_and_is_left_unchanged(ops, name):
     example = Example(name, ops.device)
     wanted = example.step([tensor.clone() for tensor in example.tensors])
-    for layout in (every_other, reversed_axes, channels_first, some_columns, misaligned):
+    for layout in (every_other, reversed_axes, channels_first, some_columns, misaligned, lazily_negated):
         laid_out = [layout(tensor) for tensor in example.tensors]
         assert_same(example.step(laid_out), wanted)
         assert_same(laid_out, example.tensors)

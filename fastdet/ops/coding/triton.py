@@ -3,8 +3,9 @@
 import triton.language as tl
 from torch import Tensor
 
-from fastdet.ops.core.triton.box_math import decode, encode, load_rows, store_rows
+from fastdet.ops.core.triton.box_math import decode, encode, load_rows, load_strided_rows, store_rows
 from fastdet.ops.core.triton.launch import Kernel, blocks, device_function, kernel
+from fastdet.ops.core.triton.strides import Strided
 
 BLOCK = tl.constexpr(256)
 
@@ -16,15 +17,20 @@ def _convert_block(convert: tl.constexpr, arrays: tl.tuple, sizes: tl.tuple, var
     first = tl.program_id(0).to(tl.int64) * BLOCK
     lanes = tl.arange(0, BLOCK)
     mask = first + lanes < count
-    prior_index = ((first % prior_count).to(tl.int32) + lanes) % prior_count
-    value = load_rows(values + first * 4, lanes, mask, priors.dtype.element_ty)
+    row = (first % prior_count).to(tl.int32) + lanes
+    prior_index = row % prior_count
+    if len(values) == 1:
+        value = load_rows(values[0] + first * 4, lanes, mask, priors.dtype.element_ty)
+    else:
+        image = first // prior_count + row // prior_count
+        value = load_strided_rows(values, image, prior_index, prior_count, mask, priors.dtype.element_ty)
     prior = load_rows(priors, prior_index, mask, priors.dtype.element_ty)
     store_rows(result + first * 4, lanes, convert(value, prior, variances), mask)
 
 
 @kernel(warps=4)
 def _encode(
-    boxes: tl.tensor,
+    boxes: Strided,
     priors: tl.tensor,
     offsets: tl.tensor,
     count: tl.int64,
@@ -37,7 +43,7 @@ def _encode(
 
 @kernel(warps=4)
 def _decode(
-    offsets: tl.tensor,
+    offsets: Strided,
     priors: tl.tensor,
     boxes: tl.tensor,
     count: tl.int64,

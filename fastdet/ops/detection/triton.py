@@ -1,9 +1,9 @@
 """From class scores and boxes to each image's best detections.
 
 Once the candidates are listed, one program per image selects the best few hundred, sorts only those, and runs greedy
-NMS over them for all classes at once. It comes back for the next tranche only while it still lacks detections, so most
-candidates are never sorted or compared. When a tranche yields almost nothing, one sweep drops from the whole list what
-the kept boxes suppress, so that heaps of duplicates are not sorted either.
+NMS over them for all classes at once. It comes back for the next chunk only while it still lacks detections, so most
+candidates are never sorted or compared. When a chunk yields almost nothing, one sweep drops from the whole list what
+the kept boxes suppress, so that clusters of duplicates are not sorted either.
 """
 
 import torch
@@ -13,21 +13,22 @@ from torch import Tensor
 from fastdet.ops.core.triton.box_math import area, iou, load_box, nan_unless_finite, store_rows
 from fastdet.ops.core.triton.launch import Kernel, blocks, device_function, kernel
 from fastdet.ops.core.triton.ranking import SCAN, find_cut, key_value, precedes, rank_by_counting
+from fastdet.ops.core.triton.strides import Strided, locate_rows
 from fastdet.ops.detection.reference import DetectionTensors, Options
 from fastdet.ops.detection.triton_candidates import ROWS, list_scores, list_ssd
-from fastdet.ops.suppression.triton import beaten_by_kept
+from fastdet.ops.suppression.triton import suppressed_by_kept
 
-# Sorting a tranche costs its length squared, and selecting it costs this many times the length of the list. Tranches
+# Sorting a chunk costs its length squared, and selecting it costs this many times the length of the list. Chunks
 # grow while the second dominates.
 SELECTION_COST = tl.constexpr(16)
-FIRST_TRANCHE = tl.constexpr(512)
-LONGEST_TRANCHE = tl.constexpr(4096)
-SORTED, SORT_RIVALS = tl.constexpr(128), tl.constexpr(64)
-CHUNK = tl.constexpr(64)
-KEPT_RIVALS = tl.constexpr(64)
-SWEEP_RIVALS = tl.constexpr(4)
+FIRST_CHUNK = tl.constexpr(512)
+LONGEST_CHUNK = tl.constexpr(4096)
+SORTED, SORT_BLOCK = tl.constexpr(128), tl.constexpr(64)
+TILE = tl.constexpr(64)
+KEPT_BLOCK = tl.constexpr(64)
+SWEEP_BLOCK = tl.constexpr(4)
 # In units of one comparison in a sweep: what a sweep spends besides on each candidate, and what sorting and NMS spend.
-SWEEP_COST, TRANCHE_COST = tl.constexpr(24), tl.constexpr(400)
+SWEEP_COST, CHUNK_COST = tl.constexpr(24), tl.constexpr(400)
 PADDING = tl.constexpr(512)
 
 
@@ -44,25 +45,26 @@ def _write_list(target: tl.tuple, index: tl.tensor, key: tl.tensor, position: tl
 
 @device_function
 def _unsuppressed(
-    position: tl.tensor, mask: tl.tensor, image: tl.tuple, kept: tl.tuple, block: tl.constexpr
+    position: tl.tensor, mask: tl.tensor, context: tl.tuple, kept: tl.tuple, block: tl.constexpr
 ) -> tl.tuple:
     """The candidates' boxes and NMS groups, and which are finite and overlap no kept box."""
-    boxes, classes, class_agnostic, threshold = image
-    box = load_box(boxes + (position // classes).to(tl.int64) * 4, True)
+    boxes, image, rows, classes, class_agnostic, threshold = context
+    first, step = locate_rows(boxes, image, position // classes, rows, 4)
+    box = load_box(first, True, step)
     group = tl.where(class_agnostic != 0, 0, position % classes)
     free = mask & (nan_unless_finite(box) == 0)
-    return box, group, free ^ beaten_by_kept(box, group, free, kept, threshold, block)
+    return box, group, free ^ suppressed_by_kept(box, group, free, kept, threshold, block)
 
 
 @device_function
-def _sweep(waiting: tl.tuple, count: tl.tensor, image: tl.tuple, kept: tl.tuple) -> tl.tensor:
+def _sweep(waiting: tl.tuple, count: tl.tensor, context: tl.tuple, kept: tl.tuple) -> tl.tensor:
     """Drop the waiting candidates that can no longer be kept. Returns how many are left."""
     left = 0
     start = 0
     while start < count:
         index = start + tl.arange(0, SCAN)
         key, position, mask = _read_list(waiting, index, index < count)
-        free = _unsuppressed(position, mask, image, kept, SWEEP_RIVALS)[2].to(tl.int32)
+        free = _unsuppressed(position, mask, context, kept, SWEEP_BLOCK)[2].to(tl.int32)
         tl.debug_barrier()
         _write_list(waiting, left + tl.cumsum(free, 0) - 1, key, position, free != 0)
         left += tl.sum(free, 0)
@@ -72,17 +74,17 @@ def _sweep(waiting: tl.tuple, count: tl.tensor, image: tl.tuple, kept: tl.tuple)
 
 
 @device_function
-def _sweep_pays(left: tl.tensor, rivals: tl.tensor, missing: tl.tensor, taken: tl.tensor, gain: tl.tensor) -> tl.tensor:
-    """Whether a sweep costs less than finding the missing detections at the last tranche's rate."""
+def _sweep_pays(
+    left: tl.tensor, kept_count: tl.tensor, missing: tl.tensor, taken: tl.tensor, gain: tl.tensor
+) -> tl.tensor:
+    """Whether a sweep costs less than finding the missing detections at the last chunk's rate."""
     needed = tl.minimum(missing.to(tl.int64) * taken // tl.maximum(gain, 1), left)
-    return needed * TRANCHE_COST > left.to(tl.int64) * (rivals + SWEEP_COST)
+    return needed * CHUNK_COST > left.to(tl.int64) * (kept_count + SWEEP_COST)
 
 
 @device_function
-def _take_tranche(
-    waiting: tl.tuple, count: tl.tensor, tranche: tl.tuple, room: tl.tensor, quotas: tl.tuple
-) -> tl.tuple:
-    """Move the best waiting candidates to the tranche, and close up the rest. Returns the lengths of both lists."""
+def _take_chunk(waiting: tl.tuple, count: tl.tensor, chunk: tl.tuple, room: tl.tensor, quotas: tl.tuple) -> tl.tuple:
+    """Move the best waiting candidates to the chunk, and close up the rest. Returns the lengths of both lists."""
     seen, classes, top_k, has_top_k = quotas
     cut_key, cut_position = find_cut(_read_list, waiting, (count, room // 2, room), count, waiting[0].dtype.element_ty)
     taken = 0
@@ -98,7 +100,7 @@ def _take_tranche(
         steps = tl.where(wanted, tl.where(best, 1, 1 << 16), 0)
         ahead, total = tl.cumsum(steps, 0) - steps, tl.sum(steps, 0)
         tl.debug_barrier()
-        _write_list(tranche, taken + (ahead & 0xFFFF), key, position, steps == 1)
+        _write_list(chunk, taken + (ahead & 0xFFFF), key, position, steps == 1)
         _write_list(waiting, left + (ahead >> 16), key, position, steps > 1)
         taken += total & 0xFFFF
         left += total >> 16
@@ -108,22 +110,20 @@ def _take_tranche(
 
 
 @device_function
-def _sort(tranche: tl.tuple, count: tl.tensor, ranked: tl.tuple) -> None:
+def _sort(chunk: tl.tuple, count: tl.tensor, ranked: tl.tuple) -> None:
     start = 0
     while start < count:
         index = start + tl.arange(0, SORTED)
-        key, position, mask = _read_list(tranche, index, index < count)
-        _write_list(
-            ranked, rank_by_counting(_read_list, tranche, count, key, position, SORT_RIVALS), key, position, mask
-        )
+        key, position, mask = _read_list(chunk, index, index < count)
+        _write_list(ranked, rank_by_counting(_read_list, chunk, count, key, position, SORT_BLOCK), key, position, mask)
         start += SORTED
     tl.debug_barrier()
 
 
 @device_function
 def _within_top_k(label: tl.tensor, mask: tl.tensor, seen: tl.tensor, top_k: tl.tensor) -> tl.tensor:
-    """Count a chunk towards its classes, and return which of its candidates are among their class's best."""
-    lane = tl.arange(0, CHUNK)
+    """Count a tile towards its classes, and return which of its candidates are among their class's best."""
+    lane = tl.arange(0, TILE)
     same = (label[:, None] == label[None, :]) & mask[:, None]
     # The low half counts the earlier candidates of the class, and the high half the others.
     tally = tl.sum(tl.where(same, tl.where(lane[:, None] < lane[None, :], 1, 1 << 16), 0), 0)
@@ -135,17 +135,17 @@ def _within_top_k(label: tl.tensor, mask: tl.tensor, seen: tl.tensor, top_k: tl.
 
 @device_function
 def _survivors(box: tl.tuple, group: tl.tensor, free: tl.tensor, threshold: tl.tensor) -> tl.tensor:
-    """Greedy NMS among the free boxes of a chunk. Each pass settles at least one more."""
-    lane = tl.arange(0, CHUNK)
+    """Greedy NMS among the free boxes of a tile. Each pass decides at least one more."""
+    lane = tl.arange(0, TILE)
     down = (box[0][:, None], box[1][:, None], box[2][:, None], box[3][:, None])
     across = (box[0][None, :], box[1][None, :], box[2][None, :], box[3][None, :])
-    rivals = (lane[:, None] < lane[None, :]) & (group[:, None] == group[None, :])
-    beats = rivals & (iou(down, area(down), across, area(across)) > threshold)
+    comparable = (lane[:, None] < lane[None, :]) & (group[:, None] == group[None, :])
+    suppresses = comparable & (iou(down, area(down), across, area(across)) > threshold)
     survivors = free
     changed = 1
     while changed != 0:
         previous = survivors
-        survivors = free & (tl.max((beats & previous[:, None]).to(tl.int32), 0) == 0)
+        survivors = free & (tl.max((suppresses & previous[:, None]).to(tl.int32), 0) == 0)
         changed = tl.max((survivors != previous).to(tl.int32), 0)
     return survivors
 
@@ -159,10 +159,10 @@ def _write_detections(outputs: tl.tuple, place: tl.tensor, detections: tl.tuple,
 
 @kernel(warps=16)
 def _keep_best(
-    boxes: tl.tensor,
+    boxes: Strided,
     keys: tl.tensor,
     positions: tl.tensor,
-    tallies: tl.tensor,
+    counters: tl.tensor,
     kept_boxes: tl.tensor,
     kept_scores: tl.tensor,
     kept_labels: tl.tensor,
@@ -176,37 +176,36 @@ def _keep_best(
     class_agnostic: tl.int32,
     iou_threshold: tl.float64,
 ) -> None:
-    dtype: tl.constexpr = boxes.dtype.element_ty
+    dtype: tl.constexpr = boxes[0].dtype.element_ty
     threshold = tl.full((), iou_threshold, dtype)
     image = tl.program_id(0).to(tl.int64)
-    boxes += image * rows * 4
-    tallies += image * (classes + 1)
+    counters += image * (classes + 1)
     first = image * capacity
     outputs = (kept_boxes + first * 4, kept_scores + first, kept_labels + first, kept_rows + first)
     waiting = (keys + image * list_length, positions + image * list_length)
-    longest = tl.minimum(rows * classes, LONGEST_TRANCHE)
-    tranche = (waiting[0] + rows * classes, waiting[1] + rows * classes)
-    ranked = (tranche[0] + longest, tranche[1] + longest)
+    longest = tl.minimum(rows * classes, LONGEST_CHUNK)
+    chunk = (waiting[0] + rows * classes, waiting[1] + rows * classes)
+    ranked = (chunk[0] + longest, chunk[1] + longest)
     kept_groups = ranked[1] + longest
 
-    left = tl.load(tallies)
-    room = tl.full((), FIRST_TRANCHE, tl.int32)
-    context = (boxes, classes, class_agnostic, threshold)
+    left = tl.load(counters)
+    room = tl.full((), FIRST_CHUNK, tl.int32)
+    context = (boxes, image, rows, classes, class_agnostic, threshold)
     found = 0
     swept = 0
     while (left > 0) & (found < capacity):
-        taken, left = _take_tranche(waiting, left, tranche, room, (tallies + 1, classes, top_k, top_k < rows))
-        _sort(tranche, taken, ranked)
+        taken, left = _take_chunk(waiting, left, chunk, room, (counters + 1, classes, top_k, top_k < rows))
+        _sort(chunk, taken, ranked)
         found_before = found
         start = 0
         while (start < taken) & (found < capacity):
-            index = start + tl.arange(0, CHUNK)
+            index = start + tl.arange(0, TILE)
             key, position, free = _read_list(ranked, index, index < taken)
             row, label = position // classes, position % classes
             if top_k < rows:
-                free = _within_top_k(label, free, tallies + 1, top_k)
+                free = _within_top_k(label, free, counters + 1, top_k)
             kept = (outputs[0], kept_groups, tl.full((), 0, tl.int32), found)
-            box, group, free = _unsuppressed(position, free, context, kept, KEPT_RIVALS)
+            box, group, free = _unsuppressed(position, free, context, kept, KEPT_BLOCK)
             survivors = _survivors(box, group, free, threshold)
             place = found + tl.cumsum(survivors.to(tl.int32), 0) - 1
             survivors &= place < capacity
@@ -214,12 +213,12 @@ def _keep_best(
             tl.store(kept_groups + place, group, survivors)
             found = tl.minimum(tl.max(place, 0) + 1, capacity)
             tl.debug_barrier()
-            start += CHUNK
+            start += TILE
         # Suppressed candidates count towards `top_k`, so with one they must stay.
         if (top_k == rows) & _sweep_pays(left, found - swept, capacity - found, taken, found - found_before):
             left = _sweep(waiting, left, context, (outputs[0], kept_groups, swept, found))
             swept = found
-        if (room < LONGEST_TRANCHE) & (room * room // SELECTION_COST < left):
+        if (room < LONGEST_CHUNK) & (room * room // SELECTION_COST < left):
             room *= 2
 
     tl.store(counts + image, found)
@@ -243,8 +242,8 @@ def detect(
     batch, rows, _ = boxes.shape
     pairs = rows * classes
     per_class = rows if top_k is None else min(top_k, rows)
-    # An image's list is followed by a tranche, the same sorted, and the groups of the kept boxes.
-    list_length = pairs + 2 * min(pairs, LONGEST_TRANCHE.value) + min(pairs, capacity)
+    # An image's list is followed by a chunk, the same sorted, and the groups of the kept boxes.
+    list_length = pairs + 2 * min(pairs, LONGEST_CHUNK.value) + min(pairs, capacity)
     keys = boxes.new_empty((batch, list_length), dtype=torch.uint64 if boxes.dtype is torch.float64 else torch.uint32)
     positions = boxes.new_empty((batch, list_length), dtype=torch.int32)
     # Per image: the number of candidates, then how many of each class have been ranked.

@@ -7,10 +7,11 @@ their box decoded.
 
 import triton.language as tl
 
-from fastdet.ops.core.triton.box_math import decode, divide, load_rows, store_rows
+from fastdet.ops.core.triton.box_math import decode, divide, load_rows, load_strided_rows, store_rows
 from fastdet.ops.core.triton.launch import device_function, image_and_block, kernel
 from fastdet.ops.core.triton.ranking import rank_key
 from fastdet.ops.core.triton.softmax import COLUMNS, softmax_terms
+from fastdet.ops.core.triton.strides import Strided, load_columns, locate_rows
 
 ROWS = tl.constexpr(128)
 
@@ -21,7 +22,7 @@ def list_block(
 ) -> tl.tensor:
     """Append the candidates among `score(source, class, mask)` to the image's list, and return which rows have any."""
     image, row, mask = block
-    keys, positions, tallies, list_length = lists
+    keys, positions, counters, list_length = lists
     lanes = tl.arange(0, COLUMNS)[None, :]
     found = tl.full((ROWS, COLUMNS), 0, tl.int32)
     start = 0
@@ -32,7 +33,7 @@ def list_block(
     in_row = tl.sum(found, 1)
     in_block = tl.sum(in_row, 0)
     if in_block > 0:
-        reserved = tl.atomic_add(tallies + image * (classes + 1), in_block, sem="relaxed")
+        reserved = tl.atomic_add(counters + image * (classes + 1), in_block, sem="relaxed")
         place = (reserved + tl.cumsum(in_row, 0) - in_row)[:, None] + tl.cumsum(found, 1) - found
         start = 0
         while start < classes:
@@ -48,42 +49,42 @@ def list_block(
 
 @device_function
 def _given_score(source: tl.tuple, label: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    value = tl.load(source[0][:, None] + label, mask)
+    value = load_columns(source, label, mask)
     return value.to(tl.float64 if value.dtype == tl.float64 else tl.float32)
 
 
 @kernel(warps=4)
 def list_scores(
-    scores: tl.tensor,
+    scores: Strided,
     keys: tl.tensor,
     positions: tl.tensor,
-    tallies: tl.tensor,
+    counters: tl.tensor,
     list_length: tl.int64,
     rows: tl.int32,
     classes: tl.int32,
     score_threshold: tl.float64,
 ) -> None:
-    threshold = tl.full((), score_threshold, tl.float64 if scores.dtype.element_ty == tl.float64 else tl.float32)
+    threshold = tl.full((), score_threshold, tl.float64 if scores[0].dtype.element_ty == tl.float64 else tl.float32)
     image, row = image_and_block(tl.program_id(0), rows, ROWS)
-    source, lists = (scores + (image * rows + row) * classes,), (keys, positions, tallies, list_length)
+    source, lists = locate_rows(scores, image, row, rows, classes), (keys, positions, counters, list_length)
     list_block(_given_score, source, (image, row, row < rows), lists, classes, threshold)
 
 
 @device_function
 def _softmax_score(source: tl.tuple, label: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    first, peak, reciprocal = source
-    return tl.exp(tl.load(first[:, None] + 1 + label, mask).to(peak.dtype) - peak[:, None]) * reciprocal[:, None]
+    logits, peak, reciprocal = source
+    return tl.exp(load_columns(logits, 1 + label, mask).to(peak.dtype) - peak[:, None]) * reciprocal[:, None]
 
 
 @kernel(warps=4)
 def list_ssd(
-    offsets: tl.tensor,
-    logits: tl.tensor,
+    offsets: Strided,
+    logits: Strided,
     priors: tl.tensor,
     boxes: tl.tensor,
     keys: tl.tensor,
     positions: tl.tensor,
-    tallies: tl.tensor,
+    counters: tl.tensor,
     list_length: tl.int64,
     rows: tl.int32,
     classes: tl.int32,
@@ -93,10 +94,11 @@ def list_ssd(
 ) -> None:
     dtype: tl.constexpr = priors.dtype.element_ty
     image, row = image_and_block(tl.program_id(0), rows, ROWS)
-    first = logits + (image * rows + row) * (classes + 1)
-    peak, total = softmax_terms(first, row < rows, classes + 1, dtype)
-    source, lists = (first, peak, divide(tl.full((), 1, dtype), total)), (keys, positions, tallies, list_length)
+    located = locate_rows(logits, image, row, rows, classes + 1)
+    peak, total = softmax_terms(located, row < rows, classes + 1, dtype)
+    source, lists = (located, peak, divide(tl.full((), 1, dtype), total)), (keys, positions, counters, list_length)
     threshold = tl.full((), score_threshold, dtype)
     listed = list_block(_softmax_score, source, (image, row, row < rows), lists, classes, threshold)
-    shifts, prior = load_rows(offsets, image * rows + row, listed, dtype), load_rows(priors, row, listed, dtype)
+    shifts = load_strided_rows(offsets, image, row, rows, listed, dtype)
+    prior = load_rows(priors, row, listed, dtype)
     store_rows(boxes, image * rows + row, decode(shifts, prior, (centre_variance, size_variance)), listed)

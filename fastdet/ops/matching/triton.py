@@ -1,8 +1,9 @@
 """Which truth each prior learns, without an IoU matrix.
 
 One launch finds every prior's best truth and, in other programs, every truth's best prior. A second, with a program
-per image, gives each truth its prior. Where several want the same one, the losers search again and may displace weaker
-owners. Both sides rank pairs by the same IoU, so this deferred acceptance ends at the greedy answer.
+per image, gives each truth its prior. Where several propose to the same one, those rejected search again and may
+displace weaker owners. Both sides rank pairs by the same IoU, so this deferred acceptance (Gale and Shapley) ends at
+the greedy answer.
 """
 
 import torch
@@ -14,7 +15,7 @@ from fastdet.ops.core.triton.box_math import area, corners, iou, is_object, load
 from fastdet.ops.core.triton.launch import blocks, device_function, image_and_block, kernel
 
 PRIORS = tl.constexpr(512)
-# A search after a lost claim has a whole multiprocessor to itself.
+# A search after a rejection has a whole multiprocessor to itself.
 SEARCH_PRIORS = tl.constexpr(2048)
 TRUTHS = tl.constexpr(64)
 NO_PRIOR = tl.constexpr(MAX_SIZE)
@@ -22,15 +23,15 @@ NO_PRIOR = tl.constexpr(MAX_SIZE)
 
 @device_function
 def _mark(value: tl.tensor) -> tl.tensor:
-    """While claims are being settled, an owned prior's match is its truth's mark. The mark of a mark is the truth."""
+    """Until all proposals are resolved, an owned prior's match is its truth's mark. The mark of a mark is the truth."""
     return -2 - value
 
 
 @device_function
 def _best_prior(
-    truth: tl.tuple, priors: tl.tensor, prior_count: tl.tensor, claims: tl.tuple, block: tl.constexpr
+    truth: tl.tuple, priors: tl.tensor, prior_count: tl.tensor, owners: tl.tuple, block: tl.constexpr
 ) -> tl.tuple:
-    """The highest IoU with the truth, and the first prior that has it. With `claims`, of the priors that it can win."""
+    """The highest IoU with the truth, and the first prior that has it. With `owners`, of the priors that it can win."""
     truth_area = area(truth)
     best = tl.full((block,), 0, truth_area.dtype)
     best_index = tl.full((block,), 0, tl.int32)
@@ -41,10 +42,10 @@ def _best_prior(
         prior = corners(load_rows(priors, index, mask, truth_area.dtype))
         overlap = iou(truth, truth_area, prior, area(prior))
         better = mask & (overlap > best)
-        if claims is not None:
-            matches, wanted_ious, column = claims
+        if owners is not None:
+            matches, proposed_ious, column = owners
             owner = _mark(tl.load(matches + index, mask, -1))
-            held = tl.load(wanted_ious + owner, owner >= 0, 0.0)
+            held = tl.load(proposed_ious + owner, owner >= 0, 0.0)
             better &= (overlap > held) | ((overlap == held) & (column < owner))
         best = tl.where(better, overlap, best)
         best_index = tl.where(better, index, best_index)
@@ -54,13 +55,13 @@ def _best_prior(
 
 
 @kernel(warps=4)
-def _find_favourites(
+def _find_best_pairs(
     priors: tl.tensor,
     boxes: tl.tensor,
     labels: tl.tensor,
     matches: tl.tensor,
-    wanted_ious: tl.tensor,
-    wanted_priors: tl.tensor,
+    proposed_ious: tl.tensor,
+    proposed_priors: tl.tensor,
     prior_count: tl.int32,
     truth_count: tl.int32,
     all_truths: tl.int32,
@@ -71,9 +72,9 @@ def _find_favourites(
         slot = tl.program_id(0).to(tl.int64)
         truth = load_box(boxes + slot * 4, True)
         searched = tl.where(is_object(truth, tl.load(labels + slot)), prior_count, 0)
-        highest, favourite = _best_prior(truth, priors, searched, None, PRIORS)
-        tl.store(wanted_ious + slot, highest)
-        tl.store(wanted_priors + slot, favourite)
+        highest, best_prior = _best_prior(truth, priors, searched, None, PRIORS)
+        tl.store(proposed_ious + slot, highest)
+        tl.store(proposed_priors + slot, best_prior)
     else:
         image, index = image_and_block(tl.program_id(0) - all_truths, prior_count, PRIORS)
         prior = corners(load_rows(priors, index, index < prior_count, dtype))
@@ -93,79 +94,79 @@ def _find_favourites(
 
 
 @device_function
-def _load_wishes(wishes: tl.tuple, start: tl.tensor) -> tl.tuple:
-    """A block of truths' columns, with the IoU and index of the prior that each wants. An IoU of 0 means none."""
-    wanted_ious, wanted_priors, truth_count = wishes
+def _load_proposals(proposals: tl.tuple, start: tl.tensor) -> tl.tuple:
+    """A block of truths' columns, with the IoU and index of the prior that each proposes to. An IoU of 0 means none."""
+    proposed_ious, proposed_priors, truth_count = proposals
     column = start + tl.arange(0, TRUTHS)
     mask = column < truth_count
-    return column, tl.load(wanted_ious + column, mask, 0.0), tl.load(wanted_priors + column, mask, 0)
+    return column, tl.load(proposed_ious + column, mask, 0.0), tl.load(proposed_priors + column, mask, 0)
 
 
 @device_function
-def _grant_strongest_claims(matches: tl.tensor, wishes: tl.tuple) -> None:
+def _accept_best_proposals(matches: tl.tensor, proposals: tl.tuple) -> None:
     start = 0
-    while start < wishes[2]:
-        column, overlap, prior = _load_wishes(wishes, start)
-        beaten = tl.full((TRUTHS, TRUTHS), 0, tl.int32)
-        rival_start = 0
-        while rival_start < wishes[2]:
-            rival, rival_overlap, rival_prior = _load_wishes(wishes, rival_start)
-            stronger = (rival_overlap[:, None] > overlap) | (
-                (rival_overlap[:, None] == overlap) & (rival[:, None] < column)
+    while start < proposals[2]:
+        column, overlap, prior = _load_proposals(proposals, start)
+        rejected = tl.full((TRUTHS, TRUTHS), 0, tl.int32)
+        other_start = 0
+        while other_start < proposals[2]:
+            other, other_overlap, other_prior = _load_proposals(proposals, other_start)
+            stronger = (other_overlap[:, None] > overlap) | (
+                (other_overlap[:, None] == overlap) & (other[:, None] < column)
             )
-            beaten |= (stronger & (rival_prior[:, None] == prior)).to(tl.int32)
-            rival_start += TRUTHS
-        tl.store(matches + prior, _mark(column), (overlap > 0) & (tl.max(beaten, 0) == 0))
+            rejected |= (stronger & (other_prior[:, None] == prior)).to(tl.int32)
+            other_start += TRUTHS
+        tl.store(matches + prior, _mark(column), (overlap > 0) & (tl.max(rejected, 0) == 0))
         start += TRUTHS
 
 
 @device_function
-def _first_loser(matches: tl.tensor, wishes: tl.tuple, start: tl.tensor) -> tl.tensor:
-    """The first truth in this block that does not own the prior that it wants, or the number of truths."""
-    column, overlap, prior = _load_wishes(wishes, start)
+def _first_rejected(matches: tl.tensor, proposals: tl.tuple, start: tl.tensor) -> tl.tensor:
+    """The first truth in this block that does not own the prior that it proposes to, or the number of truths."""
+    column, overlap, prior = _load_proposals(proposals, start)
     lost = (overlap > 0) & (tl.load(matches + prior, overlap > 0, 0) != _mark(column))
-    return tl.min(tl.where(lost, column, wishes[2]), 0)
+    return tl.min(tl.where(lost, column, proposals[2]), 0)
 
 
 @kernel(warps=16)
-def _settle_claims(
+def _resolve_proposals(
     priors: tl.tensor,
     boxes: tl.tensor,
     matches: tl.tensor,
-    wanted_ious: tl.tensor,
-    wanted_priors: tl.tensor,
+    proposed_ious: tl.tensor,
+    proposed_priors: tl.tensor,
     prior_count: tl.int32,
     truth_count: tl.int32,
 ) -> None:
     image = tl.program_id(0).to(tl.int64)
     boxes += image * truth_count * 4
     matches += image * prior_count
-    wanted_ious += image * truth_count
-    wanted_priors += image * truth_count
-    wishes = (wanted_ious, wanted_priors, truth_count)
-    _grant_strongest_claims(matches, wishes)
+    proposed_ious += image * truth_count
+    proposed_priors += image * truth_count
+    proposals = (proposed_ious, proposed_priors, truth_count)
+    _accept_best_proposals(matches, proposals)
     tl.debug_barrier()
 
     start = 0
     while start < truth_count:
-        seeker = _first_loser(matches, wishes, start)
-        if seeker == truth_count:
+        proposer = _first_rejected(matches, proposals, start)
+        if proposer == truth_count:
             start += TRUTHS
-        while (seeker >= 0) & (seeker < truth_count):
-            truth = load_box(boxes + seeker.to(tl.int64) * 4, True)
-            highest, won = _best_prior(truth, priors, prior_count, (matches, wanted_ious, seeker), SEARCH_PRIORS)
+        while (proposer >= 0) & (proposer < truth_count):
+            truth = load_box(boxes + proposer.to(tl.int64) * 4, True)
+            highest, won = _best_prior(truth, priors, prior_count, (matches, proposed_ious, proposer), SEARCH_PRIORS)
             displaced = _mark(tl.load(matches + won, highest > 0, -1)).to(tl.int32)
             tl.debug_barrier()
-            tl.store(wanted_ious + seeker, highest)
-            tl.store(wanted_priors + seeker, won)
-            tl.store(matches + won, _mark(seeker), highest > 0)
+            tl.store(proposed_ious + proposer, highest)
+            tl.store(proposed_priors + proposer, won)
+            tl.store(matches + won, _mark(proposer), highest > 0)
             tl.debug_barrier()
-            seeker = displaced
+            proposer = displaced
     tl.debug_barrier()
 
     start = 0
     while start < truth_count:
-        column, overlap, prior = _load_wishes(wishes, start)
+        column, overlap, prior = _load_proposals(proposals, start)
         tl.store(matches + prior, column, overlap > 0)
         start += TRUTHS
 
@@ -174,12 +175,12 @@ def find_matches(priors: Tensor, boxes: Tensor, labels: Tensor, iou_threshold: f
     (batch, truth_count), prior_count = labels.shape, priors.shape[0]
     all_truths = batch * truth_count
     matches = labels.new_empty((batch, prior_count), dtype=dtype)
-    wishes = boxes.new_empty(all_truths), labels.new_empty(all_truths, dtype=torch.int32)
+    proposals = boxes.new_empty(all_truths), labels.new_empty(all_truths, dtype=torch.int32)
     programs = all_truths + batch * blocks(prior_count, PRIORS)
-    _find_favourites(
-        programs, (priors, boxes, labels, matches, *wishes), prior_count, truth_count, all_truths, iou_threshold
+    _find_best_pairs(
+        programs, (priors, boxes, labels, matches, *proposals), prior_count, truth_count, all_truths, iou_threshold
     )
-    _settle_claims(batch, (priors, boxes, matches, *wishes), prior_count, truth_count)
+    _resolve_proposals(batch, (priors, boxes, matches, *proposals), prior_count, truth_count)
     return matches
 
 

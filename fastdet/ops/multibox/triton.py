@@ -8,11 +8,20 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from fastdet.ops.core.triton.box_math import clamp, divide, encode, has_bad_label, load_rows, store_rows
+from fastdet.ops.core.triton.box_math import (
+    clamp,
+    divide,
+    encode,
+    has_bad_label,
+    load_rows,
+    load_strided_rows,
+    store_rows,
+)
 from fastdet.ops.core.triton.launch import blocks, device_function, image_and_block, kernel
 from fastdet.ops.core.triton.ranking import SCAN, precedes, rank_key
 from fastdet.ops.core.triton.softmax import COLUMNS, softmax_terms
-from fastdet.ops.core.triton.sums import TERMS, store_share, sum_shares
+from fastdet.ops.core.triton.strides import Strided, load_columns, locate_rows
+from fastdet.ops.core.triton.sums import TERMS, add_partial_sums, store_partial_sums
 from fastdet.ops.matching.triton import find_matches
 from fastdet.ops.mining.triton import mining_cut
 from fastdet.ops.multibox import reference
@@ -24,12 +33,12 @@ ZEROS = tl.constexpr(1024)
 
 @device_function
 def _compare_with_truths(
-    inputs: tl.tuple, row: tl.tensor, index: tl.tensor, truth: tl.tensor, positive: tl.tensor, variances: tl.tuple
+    inputs: tl.tuple, image: tl.tensor, index: tl.tensor, truth: tl.tensor, positive: tl.tensor, variances: tl.tuple
 ) -> tl.tuple:
     """The errors of the positives' offsets, and the logit column that each prior should predict."""
-    offsets, priors, boxes, labels, columns = inputs
+    offsets, priors, boxes, labels, prior_count, columns = inputs
     dtype: tl.constexpr = priors.dtype.element_ty
-    predicted = load_rows(offsets, row, positive, dtype)
+    predicted = load_strided_rows(offsets, image, index, prior_count, positive, dtype)
     wanted = encode(load_rows(boxes, truth, positive, dtype), load_rows(priors, index, positive, dtype), variances)
     errors = (predicted[0] - wanted[0], predicted[1] - wanted[1], predicted[2] - wanted[2], predicted[3] - wanted[3])
     return errors, (tl.minimum(tl.load(labels + truth, positive, -1), columns - 2) + 1).to(tl.int32)
@@ -42,8 +51,8 @@ def _smooth_l1(error: tl.tensor) -> tl.tensor:
 
 @kernel(warps=4)
 def _prior_losses(
-    offsets: tl.tensor,
-    logits: tl.tensor,
+    offsets: Strided,
+    logits: Strided,
     priors: tl.tensor,
     boxes: tl.tensor,
     labels: tl.tensor,
@@ -61,11 +70,12 @@ def _prior_losses(
     mask = index < prior_count
     row = image * prior_count + index
     role = tl.load(roles + row, mask, -1)
-    inputs, truth = (offsets, priors, boxes, labels, columns), image * truth_count + role
-    errors, target = _compare_with_truths(inputs, row, index, truth, role >= 0, (centre_variance, size_variance))
+    inputs, truth = (offsets, priors, boxes, labels, prior_count, columns), image * truth_count + role
+    errors, target = _compare_with_truths(inputs, image, index, truth, role >= 0, (centre_variance, size_variance))
     distance = (_smooth_l1(errors[0]) + _smooth_l1(errors[1])) + (_smooth_l1(errors[2]) + _smooth_l1(errors[3]))
-    peak, total = softmax_terms(logits + row * columns, mask, columns, dtype)
-    entropy = tl.log(total) - (tl.load(logits + row * columns + target, mask).to(dtype) - peak)
+    first, step = locate_rows(logits, image, index, prior_count, columns)
+    peak, total = softmax_terms((first, step), mask, columns, dtype)
+    entropy = tl.log(total) - (tl.load(first + target * step, mask).to(dtype) - peak)
     losses += image * prior_count * 2
     tl.store(losses + index, entropy, mask)
     tl.store(losses + prior_count + index, tl.where(role >= 0, distance, 0.0), mask)
@@ -82,13 +92,13 @@ def _mine_and_sum(
     losses: tl.tensor,
     labels: tl.tensor,
     roles: tl.tensor,
-    shares: tl.tensor,
+    partial_sums: tl.tensor,
     prior_count: tl.int32,
     classes: tl.int32,
     truth_count: tl.int32,
     ratio: tl.float64,
 ) -> None:
-    """Mark an image's mined negatives. Its share is both losses and its number of positives, NaN if a label is bad."""
+    """Mark an image's mined negatives. Sum both losses and its positives, which are NaN if a label is bad."""
     image = tl.program_id(0).to(tl.int64)
     losses += image * prior_count * 2
     roles += image * prior_count
@@ -108,17 +118,17 @@ def _mine_and_sum(
         start += SCAN
     bad = has_bad_label(labels + image * truth_count, truth_count, classes, SCAN // 4)
     weight = tl.where(bad, float("nan"), positives.to(tl.float64))
-    store_share(shares, (tl.sum(localization, 0), tl.sum(confidence, 0), weight))
+    store_partial_sums(partial_sums, (tl.sum(localization, 0), tl.sum(confidence, 0), weight))
 
 
 @kernel(warps=1)
 def _normalize(
-    shares: tl.tensor, localization: tl.tensor, confidence: tl.tensor, normalizer: tl.tensor, batch: tl.int32
+    partial_sums: tl.tensor, localization: tl.tensor, confidence: tl.tensor, normalizer: tl.tensor, batch: tl.int32
 ) -> None:
-    positives = sum_shares(shares, batch, 2)
+    positives = add_partial_sums(partial_sums, batch, 2)
     divisor = tl.where(positives < 1, 1.0, positives)
-    tl.store(localization, sum_shares(shares, batch, 0) / divisor)
-    tl.store(confidence, sum_shares(shares, batch, 1) / divisor)
+    tl.store(localization, add_partial_sums(partial_sums, batch, 0) / divisor)
+    tl.store(confidence, add_partial_sums(partial_sums, batch, 1) / divisor)
     tl.store(normalizer, divisor)
 
 
@@ -135,8 +145,8 @@ def _fill_zeros(array: tl.tensor, count: tl.tensor) -> None:
 def _gradients(
     localization_gradient: tl.tensor,
     confidence_gradient: tl.tensor,
-    offsets: tl.tensor,
-    logits: tl.tensor,
+    offsets: Strided,
+    logits: Strided,
     priors: tl.tensor,
     boxes: tl.tensor,
     labels: tl.tensor,
@@ -163,8 +173,8 @@ def _gradients(
     used = positive | (role == MINED_NEGATIVE)
     tl.debug_barrier()
     if tl.max(used.to(tl.int32), 0) != 0:
-        inputs, truth = (offsets, priors, boxes, labels, columns), image * truth_count + role
-        errors, target = _compare_with_truths(inputs, row, index, truth, positive, (centre_variance, size_variance))
+        inputs, truth = (offsets, priors, boxes, labels, prior_count, columns), image * truth_count + role
+        errors, target = _compare_with_truths(inputs, image, index, truth, positive, (centre_variance, size_variance))
         scale = divide(tl.load(localization_gradient).to(dtype), tl.load(normalizer))
         slopes = (
             clamp(errors[0], -1, 1) * scale,
@@ -175,13 +185,14 @@ def _gradients(
         store_rows(offsets_gradient, row, slopes, positive)
 
         scale = divide(tl.load(confidence_gradient).to(dtype), tl.load(normalizer))
-        peak, total = softmax_terms(logits + row * columns, used, columns, dtype)
+        rows = locate_rows(logits, image, index, prior_count, columns)
+        peak, total = softmax_terms(rows, used, columns, dtype)
         reciprocal = divide(tl.full((), 1, dtype), total)
         start = 0
         while start < columns:
             column = start + tl.arange(0, COLUMNS)[None, :]
             place, wanted = (row * columns)[:, None] + column, used[:, None] & (column < columns)
-            probability = tl.exp(tl.load(logits + place, wanted).to(dtype) - peak[:, None]) * reciprocal[:, None]
+            probability = tl.exp(load_columns(rows, column, wanted).to(dtype) - peak[:, None]) * reciprocal[:, None]
             error = tl.where(column == target[:, None], probability - 1, probability)
             tl.store(logits_gradient + place, error * scale, wanted)
             start += COLUMNS
@@ -199,14 +210,15 @@ def multibox_loss(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     batch, prior_count, columns = logits.shape
     truth_count = labels.shape[1]
+    priors, boxes, labels = priors.contiguous(), boxes.contiguous(), labels.contiguous()
     roles = find_matches(priors, boxes, labels, iou_threshold, torch.int32)
     losses = priors.new_empty((batch, 2, prior_count))
     tensors = (offsets, logits, priors, boxes, labels, roles, losses)
     _prior_losses(batch * blocks(prior_count, PRIORS), tensors, prior_count, columns, truth_count, *variances)
-    shares = priors.new_empty((batch, TERMS.value), dtype=torch.float64)
-    _mine_and_sum(batch, (losses, labels, roles, shares), prior_count, columns - 1, truth_count, ratio)
+    partial_sums = priors.new_empty((batch, TERMS.value), dtype=torch.float64)
+    _mine_and_sum(batch, (losses, labels, roles, partial_sums), prior_count, columns - 1, truth_count, ratio)
     localization, confidence, normalizer = priors.new_empty(()), priors.new_empty(()), priors.new_empty(())
-    _normalize(1, (shares, localization, confidence, normalizer), batch)
+    _normalize(1, (partial_sums, localization, confidence, normalizer), batch)
     return localization, confidence, roles, normalizer
 
 

@@ -1,6 +1,6 @@
 """Exact greedy non-maximum suppression in linear memory.
 
-Boxes are taken best first, a tranche at a time. One launch spreads two jobs over the GPU: testing the tranche against
+Boxes are taken best first, a chunk at a time. One launch spreads two jobs over the GPU: testing the chunk against
 the boxes kept so far, and against itself, as a bit matrix. Then a single program holds that matrix in registers, finds
 the survivors and appends them to the kept boxes. The host waits once, for the final count.
 """
@@ -12,33 +12,33 @@ from torch import Tensor
 from fastdet.ops.core.triton.box_math import (
     area,
     finite_area,
+    intersection_area,
     iou,
     load_box,
     load_rows,
     nan_unless_finite,
-    shared_area,
     store_rows,
 )
 from fastdet.ops.core.triton.launch import blocks, device_function, kernel
 from fastdet.ops.core.triton.ranking import rank_by_counting, rank_key
 
 # The largest bit matrix that fits the registers of one multiprocessor.
-TRANCHE = tl.constexpr(1024)
+CHUNK = tl.constexpr(1024)
 WORD_BITS = tl.constexpr(32)
 WORDS = tl.constexpr(32)
-# The int32 workspace holds the bit matrix [WORDS, TRANCHE], a flag for each box that a kept one beats, and the count.
+# The int32 workspace holds the bit matrix [WORDS, CHUNK], a flag for each suppressed box, and the kept count.
 FLAGS = tl.constexpr(32 * 1024)
 KEPT_COUNT = tl.constexpr(33 * 1024)
 MATRIX_COLUMNS = tl.constexpr(128)
 # Four boxes a thread, so that each kept box that it loads serves four pairs.
 SCREENED = tl.constexpr(512)
-SCREEN_RIVALS = tl.constexpr(8)
-# The kept boxes are dealt out to enough programs to fill a large GPU, if each then gets this many.
-MOST_SHARES = 256
-LEAST_SHARE = tl.constexpr(32)
+SCREEN_BLOCK = tl.constexpr(8)
+# The kept boxes are split among enough programs to fill a large GPU, if each then gets this many.
+MOST_SPLITS = 256
+LEAST_SPLIT = tl.constexpr(32)
 # Up to this many boxes, one launch that counts ranks is faster than `torch.sort`.
 MOST_COUNTED = 4096
-RANKED, RANK_RIVALS = tl.constexpr(32), tl.constexpr(256)
+RANKED, RANK_BLOCK = tl.constexpr(32), tl.constexpr(256)
 
 # The division-free test is trusted outside this relative margin, which is over ten times its rounding error, and only
 # for thresholds and areas far from underflow and overflow.
@@ -48,54 +48,54 @@ LEAST_AREA, MOST_AREA = tl.constexpr(1e-30), tl.constexpr(1e30)
 
 
 @device_function
-def _strongest_rival(
-    measure: tl.constexpr, box: tl.tuple, group: tl.tensor, rivals: tl.tuple, setting: tl.tensor, block: tl.constexpr
+def _max_over_kept(
+    measure: tl.constexpr, box: tl.tuple, group: tl.tensor, kept: tl.tuple, setting: tl.tensor, block: tl.constexpr
 ) -> tl.tensor:
-    """For each box, the highest `measure` against the rivals of its group, or 0 if that is more."""
-    rival_boxes, rival_groups, start, end = rivals
+    """For each box, the highest `measure` against the kept boxes of its group, or 0 if that is more."""
+    kept_boxes, kept_groups, start, end = kept
     across = (box[0][None, :], box[1][None, :], box[2][None, :], box[3][None, :])
     highest = tl.full((block, box[0].shape[0]), 0, box[0].dtype)
     while start < end:
-        # Repeating the last rival changes nothing, and needs no mask.
+        # Repeating the last box changes nothing, and needs no mask.
         index = tl.minimum(start + tl.arange(0, block), end - 1).to(tl.int64)[:, None]
-        value = measure(across, load_box(rival_boxes + index * 4, True), setting)
-        stronger = value > highest  # never for the NaN that an overflowing side can give
-        if rival_groups is not None:
-            stronger &= tl.load(rival_groups + index) == group[None, :]
-        highest = tl.where(stronger, value, highest)
+        value = measure(across, load_box(kept_boxes + index * 4, True), setting)
+        higher = value > highest  # never for the NaN that an overflowing side can give
+        if kept_groups is not None:
+            higher &= tl.load(kept_groups + index) == group[None, :]
+        highest = tl.where(higher, value, highest)
         start += block
     return tl.max(highest, 0)
 
 
 @device_function
-def _excess(box: tl.tuple, rival: tl.tuple, share: tl.tensor) -> tl.tensor:
-    return shared_area(box, rival) - share * finite_area(rival)
+def _excess(box: tl.tuple, other: tl.tuple, scale: tl.tensor) -> tl.tensor:
+    return intersection_area(box, other) - scale * finite_area(other)
 
 
 @device_function
-def _exact_iou(box: tl.tuple, rival: tl.tuple, _setting: tl.tensor) -> tl.tensor:
-    return iou(box, area(box), rival, area(rival))
+def _exact_iou(box: tl.tuple, other: tl.tuple, _setting: tl.tensor) -> tl.tensor:
+    return iou(box, area(box), other, area(other))
 
 
 @device_function
-def beaten_by_kept(
+def suppressed_by_kept(
     box: tl.tuple, group: tl.tensor, alive: tl.tensor, kept: tl.tuple, threshold: tl.tensor, block: tl.constexpr
 ) -> tl.tensor:
     """Which living boxes overlap a kept one of their group. `kept` is their boxes, groups or None, start and end.
 
-    An IoU is above `t` when `intersection - s * rival area > s * own area`, with `s = t / (1 + t)`. That needs no
+    An IoU is above `t` when `intersection - s * other area > s * own area`, with `s = t / (1 + t)`. That needs no
     division. Only if rounding could decide the outcome for some box is the exact IoU computed.
     """
-    share = (threshold.to(tl.float64) / (1 + threshold.to(tl.float64))).to(threshold.dtype)
+    scale = (threshold.to(tl.float64) / (1 + threshold.to(tl.float64))).to(threshold.dtype)
     own_area = area(box)
-    lead = _strongest_rival(_excess, box, group, kept, share, block) - share * own_area
+    excess = _max_over_kept(_excess, box, group, kept, scale, block) - scale * own_area
     most_area = tl.where(threshold >= LEAST_THRESHOLD, MOST_AREA, 0.0)
-    certain = (own_area >= LEAST_AREA) & (own_area <= most_area) & (tl.abs(lead) > own_area * MARGIN)
-    contested = alive & (own_area > 0)
-    beaten = lead > 0
-    if tl.max(tl.where(certain, 0, contested.to(tl.int32)), 0) != 0:
-        beaten = _strongest_rival(_exact_iou, box, group, kept, threshold, block // 4) > threshold
-    return contested & beaten
+    certain = (own_area >= LEAST_AREA) & (own_area <= most_area) & (tl.abs(excess) > own_area * MARGIN)
+    testable = alive & (own_area > 0)
+    suppressed = excess > 0
+    if tl.max(tl.where(certain, 0, testable.to(tl.int32)), 0) != 0:
+        suppressed = _max_over_kept(_exact_iou, box, group, kept, threshold, block // 4) > threshold
+    return testable & suppressed
 
 
 @device_function
@@ -107,12 +107,12 @@ def _read_scores(source: tl.tuple, index: tl.tensor, mask: tl.tensor) -> tl.tupl
 def _order_by_score(scores: tl.tensor, order: tl.tensor, count: tl.int32) -> None:
     index = tl.program_id(0) * RANKED + tl.arange(0, RANKED)
     key, position, mask = _read_scores((scores,), index, index < count)
-    tl.store(order + rank_by_counting(_read_scores, (scores,), count, key, position, RANK_RIVALS), index, mask)
+    tl.store(order + rank_by_counting(_read_scores, (scores,), count, key, position, RANK_BLOCK), index, mask)
 
 
 @device_function
 def _load_ranked(inputs: tl.tuple, rank: tl.tensor) -> tl.tuple:
-    """The boxes and groups at these places in the tranche. Past its end the boxes are empty."""
+    """The boxes and groups at these places in the chunk. Past its end the boxes are empty."""
     boxes, groups, order, size = inputs
     row = tl.load(order + rank, rank < size, 0)
     group = row
@@ -122,7 +122,7 @@ def _load_ranked(inputs: tl.tuple, rank: tl.tensor) -> tl.tuple:
 
 
 @kernel(warps=4, registers=128)
-def _compare_tranche(
+def _compare_chunk(
     boxes: tl.tensor,
     groups: tl.tensor,
     order: tl.tensor,
@@ -131,33 +131,35 @@ def _compare_tranche(
     workspace: tl.tensor,
     start: tl.int32,
     size: tl.int32,
-    shares: tl.int32,
+    splits: tl.int32,
     iou_threshold: tl.float64,
 ) -> None:
     threshold = tl.full((), iou_threshold, boxes.dtype.element_ty)
     inputs = (boxes, groups, order + start, size)
-    screening = (size + (SCREENED - 1)) // SCREENED * shares
+    screening = (size + (SCREENED - 1)) // SCREENED * splits
     if tl.program_id(0) < screening:
         kept_count = tl.load(workspace + KEPT_COUNT)
-        length = tl.maximum((kept_count + shares - 1) // shares, LEAST_SHARE)
-        first = tl.program_id(0) % shares * length
+        length = tl.maximum((kept_count + splits - 1) // splits, LEAST_SPLIT)
+        first = tl.program_id(0) % splits * length
         if first < kept_count:
-            place = tl.program_id(0) // shares * SCREENED + tl.arange(0, SCREENED)
+            place = tl.program_id(0) // splits * SCREENED + tl.arange(0, SCREENED)
             screened, screened_group = _load_ranked(inputs, place)
             kept = (kept_boxes, kept_groups, first, tl.minimum(first + length, kept_count))
-            beaten = beaten_by_kept(screened, screened_group, place < size, kept, threshold, SCREEN_RIVALS)
-            tl.store(workspace + FLAGS + place, 1, beaten)
+            suppressed = suppressed_by_kept(screened, screened_group, place < size, kept, threshold, SCREEN_BLOCK)
+            tl.store(workspace + FLAGS + place, 1, suppressed)
     else:
         words = (size + (WORD_BITS - 1)) // WORD_BITS
         word, left = (tl.program_id(0) - screening) % words, (tl.program_id(0) - screening) // words * MATRIX_COLUMNS
         if word * WORD_BITS < left + MATRIX_COLUMNS:
             bit, rank = tl.arange(0, WORD_BITS)[:, None], left + tl.arange(0, MATRIX_COLUMNS)
             box, group = _load_ranked(inputs, rank[None, :])
-            rival, rival_group = _load_ranked(inputs, word * WORD_BITS + bit)
-            beats = (word * WORD_BITS + bit < rank[None, :]) & (iou(box, area(box), rival, area(rival)) > threshold)
+            other, other_group = _load_ranked(inputs, word * WORD_BITS + bit)
+            suppresses = (word * WORD_BITS + bit < rank[None, :]) & (
+                iou(box, area(box), other, area(other)) > threshold
+            )
             if groups is not None:
-                beats &= group == rival_group
-            tl.store(workspace + word * TRANCHE + rank, tl.sum(beats.to(tl.int32) << bit, 0))
+                suppresses &= group == other_group
+            tl.store(workspace + word * CHUNK + rank, tl.sum(suppresses.to(tl.int32) << bit, 0))
 
 
 @device_function
@@ -166,7 +168,7 @@ def _pack(flags: tl.tensor) -> tl.tensor:
 
 
 @kernel(warps=8)
-def _settle_tranche(
+def _resolve_chunk(
     boxes: tl.tensor,
     scores: tl.tensor,
     groups: tl.tensor,
@@ -178,17 +180,17 @@ def _settle_tranche(
     start: tl.int32,
     size: tl.int32,
 ) -> None:
-    rank = tl.arange(0, TRANCHE)
+    rank = tl.arange(0, CHUNK)
     row = tl.load(order + start + rank, rank < size, 0)
     box, score = load_rows(boxes, row, rank < size, boxes.dtype.element_ty), tl.load(scores + row)
     kept_count = tl.load(workspace + KEPT_COUNT, start > 0, 0)
-    unbeaten = tl.load(workspace + FLAGS + rank, start > 0, 0) == 0
-    free = (rank < size) & unbeaten & (nan_unless_finite(box) == 0) & (score == score)
+    unsuppressed = tl.load(workspace + FLAGS + rank, start > 0, 0) == 0
+    free = (rank < size) & unsuppressed & (nan_unless_finite(box) == 0) & (score == score)
     # Only the words on or above the diagonal were written.
     word, quad = tl.arange(0, WORDS)[:, None], rank[None, :] // 4 * 4
-    matrix = tl.load(workspace + word * TRANCHE + rank[None, :], (word * WORD_BITS <= quad) & (quad < size), 0)
+    matrix = tl.load(workspace + word * CHUNK + rank[None, :], (word * WORD_BITS <= quad) & (quad < size), 0)
 
-    # Each pass settles at least one more box, and the fixed point is the greedy answer.
+    # Each pass decides at least one more box, and the fixed point is the greedy answer.
     survivors, packed = free, _pack(free)
     changed = 1
     while changed != 0:
@@ -217,6 +219,8 @@ def _best_first(scores: Tensor, count: int) -> Tensor:
 
 def nms(boxes: Tensor, scores: Tensor, groups: Tensor | None, iou_threshold: float) -> Tensor:
     count = scores.shape[0]
+    # Every chunk would copy them anew.
+    boxes, scores, groups = boxes.contiguous(), scores.contiguous(), None if groups is None else groups.contiguous()
     order = _best_first(scores, count)
     if count == 0:
         return order
@@ -224,11 +228,11 @@ def nms(boxes: Tensor, scores: Tensor, groups: Tensor | None, iou_threshold: flo
     kept_groups = None if groups is None else groups.new_empty(count)
     workspace = order.new_empty(KEPT_COUNT.value + 1, dtype=torch.int32)
     compared = (boxes, groups, order, kept_boxes, kept_groups, workspace)
-    settled = (boxes, scores, groups, order, kept_rows, kept_boxes, kept_groups, workspace)
-    for start in range(0, count, TRANCHE.value):
-        size = min(count - start, TRANCHE.value)
-        shares = min(blocks(start, LEAST_SHARE), MOST_SHARES)
-        programs = blocks(size, SCREENED) * shares + blocks(size, WORD_BITS) * blocks(size, MATRIX_COLUMNS)
-        _compare_tranche(programs, compared, start, size, shares, iou_threshold)
-        _settle_tranche(1, settled, start, size)
+    resolved = (boxes, scores, groups, order, kept_rows, kept_boxes, kept_groups, workspace)
+    for start in range(0, count, CHUNK.value):
+        size = min(count - start, CHUNK.value)
+        splits = min(blocks(start, LEAST_SPLIT), MOST_SPLITS)
+        programs = blocks(size, SCREENED) * splits + blocks(size, WORD_BITS) * blocks(size, MATRIX_COLUMNS)
+        _compare_chunk(programs, compared, start, size, splits, iou_threshold)
+        _resolve_chunk(1, resolved, start, size)
     return kept_rows[: int(workspace[KEPT_COUNT.value])]

@@ -15,7 +15,8 @@ from fastdet.ops.core.triton.box_math import (
     store_rows,
 )
 from fastdet.ops.core.triton.launch import blocks, device_function, image_and_block, kernel
-from fastdet.ops.core.triton.sums import TERMS, store_share, sum_shares
+from fastdet.ops.core.triton.strides import Strided, load_columns, locate_rows
+from fastdet.ops.core.triton.sums import TERMS, add_partial_sums, store_partial_sums
 from fastdet.ops.detection.reference import DetectionTensors, Options
 from fastdet.ops.detection.triton import detect
 from fastdet.ops.detection.triton_candidates import ROWS, list_block
@@ -88,11 +89,24 @@ def _square_root(value: tl.tensor) -> tl.tensor:
 
 
 @device_function
-def _responsible_boxes(predicted: tl.tensor, target: tl.tensor, mask: tl.tensor, grid: tl.tuple) -> tl.tuple:
-    """For cells that start at these pointers: the responsible box's first column or -1, its IoU and its four errors."""
+def _load_slots(cells: tl.tuple, column: tl.tensor, mask: tl.tensor) -> tl.tuple:
+    """The four numbers that follow the confidence in this column of each cell."""
+    first, step = cells
+    return load_box(first + (column + 1) * step, mask, step)
+
+
+@device_function
+def _load_confidence(cells: tl.tuple, column: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    first, step = cells
+    return tl.load(first + column * step, mask, 0.0)
+
+
+@device_function
+def _responsible_boxes(predicted: tl.tuple, target: tl.tuple, mask: tl.tensor, grid: tl.tuple) -> tl.tuple:
+    """For cells from `locate_rows`: the responsible box's first column or -1, its IoU and its four errors."""
     classes, size, width = grid
-    has_object = tl.load(target + classes, mask, 0.0) != 0
-    x, y, width_in_cells, height_in_cells = load_box(target + classes + 1, has_object)
+    has_object = _load_confidence(target, classes, mask) != 0
+    x, y, width_in_cells, height_in_cells = _load_slots(target, classes, has_object)
     cells = size.to(x.dtype)
     extent = (divide(width_in_cells, cells), divide(height_in_cells, cells))
     truth = corners((divide(x, cells), divide(y, cells), extent[0], extent[1]))
@@ -102,7 +116,7 @@ def _responsible_boxes(predicted: tl.tensor, target: tl.tensor, mask: tl.tensor,
     best_iou, least = tl.full((CELLS,), -1, x.dtype), tl.full((CELLS,), 0, x.dtype)
     column = classes
     while column < width:
-        slots = load_box(predicted + column + 1, has_object)
+        slots = _load_slots(predicted, column, has_object)
         box = corners((divide(slots[0], cells), divide(slots[1], cells), slots[2] * slots[2], slots[3] * slots[3]))
         overlap = iou(box, area(box), truth, truth_area)
         squared = _sum_of_squares(_difference(slots, wanted))
@@ -112,7 +126,7 @@ def _responsible_boxes(predicted: tl.tensor, target: tl.tensor, mask: tl.tensor,
         best = tl.where(better, column, best)
         best_iou, least = tl.where(better, overlap, best_iou), tl.where(better, squared, least)
         column += BOX_SLOTS
-    return best, best_iou, _difference(load_box(predicted + best + 1, has_object), wanted)
+    return best, best_iou, _difference(_load_slots(predicted, best, has_object), wanted)
 
 
 @device_function
@@ -126,35 +140,37 @@ def _sum_of_squares(a: tl.tuple) -> tl.tensor:
 
 
 @device_function
-def _class_errors(predicted: tl.tensor, target: tl.tensor, column: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    return tl.load(predicted[:, None] + column, mask, 0.0) - tl.load(target[:, None] + column, mask, 0.0)
+def _class_errors(predicted: tl.tuple, target: tl.tuple, column: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tl.where(mask, load_columns(predicted, column, mask) - load_columns(target, column, mask), 0.0)
 
 
 @device_function
-def _confidence_errors(slot: tl.tensor, mask: tl.tensor, responsible: tl.tensor, overlap: tl.tensor) -> tl.tuple:
+def _confidence_errors(confidence: tl.tensor, responsible: tl.tensor, overlap: tl.tensor) -> tl.tuple:
     """One box's errors in the object and no-object terms."""
-    confidence = tl.load(slot, mask, 0.0)
     return tl.where(responsible, confidence - overlap, 0.0), tl.where(responsible, 0.0, confidence)
 
 
 @kernel(warps=8)
 def _sum_errors(
-    predictions: tl.tensor,
-    targets: tl.tensor,
-    shares: tl.tensor,
-    cell_count: tl.int64,
+    predictions: Strided,
+    targets: Strided,
+    partial_sums: tl.tensor,
     classes: tl.int32,
     size: tl.int32,
     width: tl.int32,
 ) -> None:
-    cell = tl.program_id(0).to(tl.int64) * CELLS + tl.arange(0, CELLS)
-    predicted, target = predictions + cell * width, targets + cell * width
-    best, overlap, errors = _responsible_boxes(predicted, target, cell < cell_count, (classes, size, width))
+    image, cell = image_and_block(tl.program_id(0), size * size, CELLS)
+    mask = cell < size * size
+    predicted = locate_rows(predictions, image, cell, size * size, width)
+    target = locate_rows(targets, image, cell, size * size, width)
+    best, overlap, errors = _responsible_boxes(predicted, target, mask, (classes, size, width))
 
     present, absent = tl.full((CELLS,), 0, overlap.dtype), tl.full((CELLS,), 0, overlap.dtype)
     first = classes
     while first < width:
-        present_error, absent_error = _confidence_errors(predicted + first, cell < cell_count, best == first, overlap)
+        present_error, absent_error = _confidence_errors(
+            _load_confidence(predicted, first, mask), best == first, overlap
+        )
         present += present_error * present_error
         absent += absent_error * absent_error
         first += BOX_SLOTS
@@ -166,28 +182,27 @@ def _sum_errors(
         error = _class_errors(predicted, target, column, (best >= 0)[:, None] & (column < classes))
         classification += error * error
         start += SLOTS
-    localization = tl.sum(_sum_of_squares(errors), 0)
-    store_share(shares, (localization, tl.sum(present, 0), tl.sum(absent, 0), tl.sum(tl.sum(classification, 0), 0)))
+    store_partial_sums(partial_sums, (_sum_of_squares(errors), present, absent, classification))
 
 
 @kernel(warps=1)
 def _scale_sums(
-    shares: tl.tensor,
+    partial_sums: tl.tensor,
     localization: tl.tensor,
     present: tl.tensor,
     absent: tl.tensor,
     classification: tl.tensor,
-    share_count: tl.int32,
+    programs: tl.int32,
     localization_scale: tl.float64,
     present_scale: tl.float64,
     absent_scale: tl.float64,
     classification_scale: tl.float64,
 ) -> None:
-    dtype: tl.constexpr = shares.dtype.element_ty
-    tl.store(localization, sum_shares(shares, share_count, 0) * tl.full((), localization_scale, dtype))
-    tl.store(present, sum_shares(shares, share_count, 1) * tl.full((), present_scale, dtype))
-    tl.store(absent, sum_shares(shares, share_count, 2) * tl.full((), absent_scale, dtype))
-    tl.store(classification, sum_shares(shares, share_count, 3) * tl.full((), classification_scale, dtype))
+    dtype: tl.constexpr = partial_sums.dtype.element_ty
+    tl.store(localization, add_partial_sums(partial_sums, programs, 0) * tl.full((), localization_scale, dtype))
+    tl.store(present, add_partial_sums(partial_sums, programs, 1) * tl.full((), present_scale, dtype))
+    tl.store(absent, add_partial_sums(partial_sums, programs, 2) * tl.full((), absent_scale, dtype))
+    tl.store(classification, add_partial_sums(partial_sums, programs, 3) * tl.full((), classification_scale, dtype))
 
 
 @kernel(warps=8)
@@ -196,10 +211,9 @@ def _fill_gradient(
     present: tl.tensor,
     absent: tl.tensor,
     classification: tl.tensor,
-    predictions: tl.tensor,
-    targets: tl.tensor,
+    predictions: Strided,
+    targets: Strided,
     gradient: tl.tensor,
-    cell_count: tl.int64,
     classes: tl.int32,
     size: tl.int32,
     width: tl.int32,
@@ -208,19 +222,23 @@ def _fill_gradient(
     absent_scale: tl.float64,
     classification_scale: tl.float64,
 ) -> None:
-    dtype: tl.constexpr = predictions.dtype.element_ty
+    dtype: tl.constexpr = predictions[0].dtype.element_ty
     by_localization = tl.load(localization) * tl.full((), 2 * localization_scale, dtype)
     by_present = tl.load(present) * tl.full((), 2 * present_scale, dtype)
     by_absent = tl.load(absent) * tl.full((), 2 * absent_scale, dtype)
     by_classification = tl.load(classification) * tl.full((), 2 * classification_scale, dtype)
-    cell = tl.program_id(0).to(tl.int64) * CELLS + tl.arange(0, CELLS)
-    mask = cell < cell_count
-    predicted, target, slopes = predictions + cell * width, targets + cell * width, gradient + cell * width
+    image, cell = image_and_block(tl.program_id(0), size * size, CELLS)
+    mask = cell < size * size
+    predicted = locate_rows(predictions, image, cell, size * size, width)
+    target = locate_rows(targets, image, cell, size * size, width)
+    slopes = gradient + (image * size * size + cell) * width
     best, overlap, errors = _responsible_boxes(predicted, target, mask, (classes, size, width))
 
     first = classes
     while first < width:
-        present_error, absent_error = _confidence_errors(predicted + first, mask, best == first, overlap)
+        present_error, absent_error = _confidence_errors(
+            _load_confidence(predicted, first, mask), best == first, overlap
+        )
         tl.store(slopes + first, present_error * by_present + absent_error * by_absent, mask)
         for slot in tl.static_range(4):
             tl.store(slopes + first + (1 + slot), tl.where(best == first, errors[slot], 0.0) * by_localization, mask)
@@ -232,6 +250,11 @@ def _fill_gradient(
         error = _class_errors(predicted, target, column, (best >= 0)[:, None] & (column < classes))
         tl.store(slopes[:, None] + column, error * by_classification, mask[:, None] & (column < classes))
         start += SLOTS
+
+
+def _cells(grid: Tensor) -> Tensor:
+    """A row for each cell. A contiguous grid reads as that already."""
+    return grid if grid.is_contiguous() else grid.flatten(1, 2)
 
 
 def yolo_targets(boxes: Tensor, labels: Tensor, num_classes: int, grid_size: int, boxes_per_cell: int) -> Tensor:
@@ -247,11 +270,11 @@ def yolo_loss(
     predictions: Tensor, targets: Tensor, num_classes: int, *weights: *tuple[float, float]
 ) -> tuple[Tensor, ...]:
     batch, size, _, width = predictions.shape
-    programs = blocks(batch * size * size, CELLS)
-    shares = predictions.new_empty((programs, TERMS.value))
-    _sum_errors(programs, (predictions, targets, shares), batch * size * size, num_classes, size, width)
+    programs = batch * blocks(size * size, CELLS)
+    partial_sums = predictions.new_empty((programs, TERMS.value))
+    _sum_errors(programs, (_cells(predictions), _cells(targets), partial_sums), num_classes, size, width)
     terms = tuple(predictions.new_empty(()) for _ in range(TERMS.value))
-    _scale_sums(1, (shares, *terms), programs, *reference.term_scales(batch, *weights))
+    _scale_sums(1, (partial_sums, *terms), programs, *reference.term_scales(batch, *weights))
     return terms
 
 
@@ -268,25 +291,25 @@ def yolo_loss_backward(
     batch, size, _, width = predictions.shape
     gradient = predictions.new_empty(predictions.shape)
     upstream = (localization_gradient, object_gradient, no_object_gradient, classification_gradient)
-    tensors, cell_count = (*upstream, predictions, targets, gradient), batch * size * size
+    tensors = (*upstream, _cells(predictions), _cells(targets), gradient)
     scales = reference.term_scales(batch, *weights)
-    _fill_gradient(blocks(cell_count, CELLS), tensors, cell_count, num_classes, size, width, *scales)
+    _fill_gradient(batch * blocks(size * size, CELLS), tensors, num_classes, size, width, *scales)
     return gradient
 
 
 @device_function
 def _yolo_score(source: tl.tuple, label: tl.tensor, mask: tl.tensor) -> tl.tensor:
     cell, confidence = source
-    return confidence[:, None] * clamp(tl.load(cell[:, None] + label, mask), 0, 1)
+    return confidence[:, None] * clamp(load_columns(cell, label, mask), 0, 1)
 
 
 @kernel(warps=4)
 def list_yolo(
-    predictions: tl.tensor,
+    predictions: Strided,
     boxes: tl.tensor,
     keys: tl.tensor,
     positions: tl.tensor,
-    tallies: tl.tensor,
+    counters: tl.tensor,
     list_length: tl.int64,
     rows: tl.int32,
     classes: tl.int32,
@@ -294,15 +317,16 @@ def list_yolo(
     size: tl.int32,
     boxes_per_cell: tl.int32,
 ) -> None:
-    dtype: tl.constexpr = predictions.dtype.element_ty
+    dtype: tl.constexpr = predictions[0].dtype.element_ty
     image, row = image_and_block(tl.program_id(0), rows, ROWS)
     cell_index = row // boxes_per_cell
-    cell = predictions + (image * size * size + cell_index) * (classes + boxes_per_cell * BOX_SLOTS)
-    slots = cell + classes + row % boxes_per_cell * BOX_SLOTS
-    source, lists = (cell, clamp(tl.load(slots, row < rows), 0, 1)), (keys, positions, tallies, list_length)
+    cell = locate_rows(predictions, image, cell_index, size * size, classes + boxes_per_cell * BOX_SLOTS)
+    column = classes + row % boxes_per_cell * BOX_SLOTS
+    source = (cell, clamp(_load_confidence(cell, column, row < rows), 0, 1))
+    lists = (keys, positions, counters, list_length)
     threshold = tl.full((), score_threshold, dtype)
     listed = list_block(_yolo_score, source, (image, row, row < rows), lists, classes, threshold)
-    x, y, root_width, root_height = load_box(slots + 1, listed)
+    x, y, root_width, root_height = _load_slots(cell, column, listed)
     x = divide((cell_index % size).to(dtype) + x, size.to(dtype))
     y = divide((cell_index // size).to(dtype) + y, size.to(dtype))
     store_rows(boxes, image * rows + row, corners((x, y, root_width * root_width, root_height * root_height)), listed)
@@ -312,4 +336,4 @@ def yolo_detect(predictions: Tensor, num_classes: int, *options: *Options) -> De
     batch, size, _, width = predictions.shape
     boxes_per_cell = (width - num_classes) // BOX_SLOTS.value
     boxes = predictions.new_empty((batch, size * size * boxes_per_cell, 4))
-    return detect(list_yolo, (predictions, boxes), (size, boxes_per_cell), boxes, num_classes, options)
+    return detect(list_yolo, (_cells(predictions), boxes), (size, boxes_per_cell), boxes, num_classes, options)

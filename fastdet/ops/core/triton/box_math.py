@@ -4,19 +4,20 @@ import triton.language as tl
 
 from fastdet.ops.core import geometry
 from fastdet.ops.core.triton.launch import device_function
+from fastdet.ops.core.triton.strides import Strided, locate_rows
 
 MAX_LOG_SCALE = tl.constexpr(geometry.MAX_LOG_SCALE)
 MIN_SIZE_RATIO = tl.constexpr(geometry.MIN_SIZE_RATIO)
 
 
 @device_function
-def load_box(first: tl.tensor, mask: tl.tensor) -> tl.tuple:
-    """The four numbers that start at each pointer, or zeros."""
+def load_box(first: tl.tensor, mask: tl.tensor, step: tl.tensor = 1) -> tl.tuple:
+    """The four numbers, `step` apart, that start at each pointer, or zeros."""
     return (
         tl.load(first, mask, 0.0),
-        tl.load(first + 1, mask, 0.0),
-        tl.load(first + 2, mask, 0.0),
-        tl.load(first + 3, mask, 0.0),
+        tl.load(first + step, mask, 0.0),
+        tl.load(first + 2 * step, mask, 0.0),
+        tl.load(first + 3 * step, mask, 0.0),
     )
 
 
@@ -28,6 +29,19 @@ def load_rows(array: tl.tensor, rows: tl.tensor, mask: tl.tensor, dtype: tl.cons
     first, third = tl.split(even)
     second, fourth = tl.split(odd)
     return first, second, third, fourth
+
+
+@device_function
+def load_strided_rows(
+    array: Strided, image: tl.tensor, row: tl.tensor, rows: tl.tensor, mask: tl.tensor, dtype: tl.constexpr
+) -> tl.tuple:
+    """As `load_rows`, from a `[B,rows,4]` array in any layout."""
+    if len(array) == 1:
+        return load_rows(array[0], image * rows + row, mask, dtype)
+    else:
+        first, step = locate_rows(array, image, row, rows, 4)
+        box = load_box(first, mask, step)
+        return box[0].to(dtype), box[1].to(dtype), box[2].to(dtype), box[3].to(dtype)
 
 
 @device_function
@@ -65,7 +79,7 @@ def area(box: tl.tuple) -> tl.tensor:
 
 
 @device_function
-def shared_area(a: tl.tuple, b: tl.tuple) -> tl.tensor:
+def intersection_area(a: tl.tuple, b: tl.tuple) -> tl.tensor:
     """The intersection if that is above 0, else anything that is not. Clamping one side is enough for that."""
     width = tl.maximum(tl.minimum(a[2], b[2]) - tl.maximum(a[0], b[0]), 0.0)
     return width * (tl.minimum(a[3], b[3]) - tl.maximum(a[1], b[1]))
@@ -73,7 +87,7 @@ def shared_area(a: tl.tuple, b: tl.tuple) -> tl.tensor:
 
 @device_function
 def iou(a: tl.tuple, area_a: tl.tensor, b: tl.tuple, area_b: tl.tensor) -> tl.tensor:
-    intersection = shared_area(a, b)
+    intersection = intersection_area(a, b)
     union = (area_a + area_b) - intersection
     overlap = (intersection > 0) & (union > 0)
     # Most pairs are disjoint, and a dividend of 0 would send the GPU down its slow path for division.
