@@ -1,4 +1,4 @@
-"""The check that two entrants did the same job, made before either is timed.
+"""The check that two implementations did the same job, made before either is timed.
 
 fastdet's backends must agree to rounding. Other libraries get `PEER_SLACK`, for their known differences: they round
 an IoU or a softmax differently, order ties differently, and resolve two truths that want one prior differently.
@@ -21,7 +21,8 @@ def _relative_error(got, wanted):
     return float(torch.linalg.vector_norm(got - wanted) / torch.linalg.vector_norm(wanted).clamp(min=1e-30))
 
 
-def assert_agree(operator, got, wanted, slack=0.0):
+def assert_agree(got, wanted, slack):
+    """For lists of detections, tuples of a loss and its gradients, floats, and masks or matches."""
     if isinstance(wanted, list):
         missing = [_share_of_detections_missing(*pair) for pair in zip(got, wanted, strict=True)]
         assert sum(missing) / len(missing) <= max(slack, 0.001)  # a score may round to either side of another's
@@ -35,8 +36,6 @@ def assert_agree(operator, got, wanted, slack=0.0):
         torch.testing.assert_close(got.to(wanted.dtype), wanted, rtol=1e-4, atol=1e-4)
     elif not slack:
         assert torch.equal(got, wanted)
-    elif operator in ("nms", "batched_nms"):
-        assert len(set(got.tolist()) ^ set(wanted.tolist())) <= slack * len(wanted)
     else:
         chosen = wanted if wanted.dtype is torch.bool else wanted >= 0
         assert (got != wanted).sum() <= slack * chosen.sum()

@@ -9,10 +9,12 @@ from pathlib import Path
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from benchmarks.cases import HEADLINE
+from benchmarks.cases import LAYOUTS
+from benchmarks.ops import all_benchmarks, all_cases
 
 RESULTS = Path(__file__).parent / "results"
 DOCS = Path(__file__).parent.parent / "docs"
+LAYOUT_GOAL = 1.5
 CHARTED = {
     "nms: 1,000 clustered": "nms, 1,000 boxes",
     "nms: 10,000 clustered": "nms, 10,000 boxes",
@@ -47,14 +49,16 @@ def table(header, rows):
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
 
 
-def own_time(row):
+def own_time(row, build="fastdet"):
     """The slower of fastdet's forms."""
-    return max(seconds for name, seconds in row.items() if name.startswith("fastdet"))
+    return max((seconds for name, seconds in row.items() if name.startswith(build)), default=None)
 
 
 def fastest_peer(row):
     """Another library, or the reference backend where no other has the operator."""
-    return min((name for name in row if not re.search("fastdet|reference", name)), key=row.get, default="reference")
+    return min(
+        (name for name in row if not re.search("fastdet|avx2|reference", name)), key=row.get, default="reference"
+    )
 
 
 def setting(results):
@@ -64,25 +68,48 @@ def setting(results):
     return f"Measured on {machine}, {facts['system']}, built with {facts['compiler']}.\nVersions: {versions}."
 
 
+def goal_text(case, row):
+    """A goal holds with AVX2 too, and includes being ahead of the reference in both its forms."""
+    ours, with_avx2 = own_time(row), own_time(row, "avx2") or own_time(row)
+    if any(seconds < max(ours, with_avx2) for name, seconds in row.items() if name.endswith("reference")):
+        return "**behind the reference**"
+    peer = row.get(case.goal_peer or fastest_peer(row))
+    if case.goal is None or peer is None:
+        return ""
+    text = f"{case.goal:g}x" + (f" {case.goal_peer}, reached {times(peer / ours)}" if case.goal_peer else "")
+    if peer / ours < case.goal:
+        return f"{text}, **missed**"
+    return text + ", **missed with AVX2**" * (peer / with_avx2 < case.goal)
+
+
 def headline(results):
     def cells(case):
         row = results["headline"][case.name]
-        ours, peer = own_time(row), fastest_peer(row)
-        reached = row[case.goal_peer or peer] / ours
-        goal = f"{case.goal:g}x" + (f" {case.goal_peer}, reached {times(reached)}" if case.goal_peer else "")
-        goal += ", **missed**" * (reached < case.goal)
-        others = (milliseconds(row.get(name)) for name in ("torchvision", "reference", "compiled reference"))
-        return (
-            job(case.name),
-            milliseconds(ours),
-            *others,
-            f"{peer} {milliseconds(row[peer])}",
-            times(row[peer] / ours),
-            goal,
-        )
+        ours, with_avx2, peer = own_time(row), own_time(row, "avx2"), fastest_peer(row)
+        others = map(row.get, ("torchvision", "reference", "compiled reference"))
+        ratios = (times(row[peer] / seconds) if seconds and peer in row else "" for seconds in (ours, with_avx2))
+        fastest = f"{peer} {milliseconds(row[peer])}" if peer in row else ""
+        goal = goal_text(case, row)
+        return job(case.name), *map(milliseconds, (ours, with_avx2, *others)), fastest, *ratios, goal
 
-    header = ["Job", "fastdet", "torchvision", "Reference", "Compiled reference", "Fastest peer", "Ratio", "Goal"]
-    return table(header, [cells(case) for case in HEADLINE if case.name in results["headline"]])
+    header = ["Job", "fastdet", "With AVX2", "torchvision", "Reference", "Compiled reference", "Fastest peer"]
+    rows = [cells(case) for case in all_cases("headline") if case.name in results["headline"]]
+    return table([*header, "Ratio", "With AVX2", "Goal"], rows)
+
+
+def layouts(results):
+    """Each layout's time over a contiguous input's, with whichever of AVX-512 and AVX2 that is more."""
+    sets = [name for name in results["setting"]["instruction sets"].split(", ") if name != "baseline"] or ["baseline"]
+
+    def cells(name, contiguous, *others):
+        ratios = [max(row[build] / contiguous[build] for build in sets) for row in others]
+        texts = [f"{ratio:.2f}" + ", **missed**" * (ratio > LAYOUT_GOAL) for ratio in ratios]
+        return job(name), milliseconds(contiguous[sets[0]]), *texts
+
+    names = [f"{each.operator}: {each.typical.label}" for each in all_benchmarks() if each.typical]
+    measured = {name: [results["sweep"].get(f"{name}, {layout}") for layout in LAYOUTS] for name in names}
+    header = ["Job", "Contiguous, ms", "Permuted", "Channels-first"]
+    return table(header, [cells(name, *rows) for name, rows in measured.items() if all(rows)])
 
 
 def sweep(results):
@@ -173,7 +200,7 @@ def main():
     results = json.loads((RESULTS / "cpu.json").read_text())
     path = DOCS / "performance.md"
     page = path.read_text()
-    for block in (setting, headline, sweep, memory, start_up, models, phases):
+    for block in (setting, headline, sweep, layouts, memory, start_up, models, phases):
         page = replace_block(page, f"cpu {block.__name__}", block(results))
     path.write_text(page)
     draw_chart(results, DOCS / "speed.svg")

@@ -12,15 +12,11 @@ from pathlib import Path
 import pytest
 from torch.utils._pytree import tree_leaves
 
-from benchmarks import fastdet_entrants, inputs
+from benchmarks import own
+from benchmarks.ops import all_cases
 
 STARTS = 5
-# An operator, its generator's arguments, and the bytes that it may use beyond its inputs and outputs.
-MEMORY = {
-    "match_priors: batch 32, up to 300 truths": ("match_priors", (32, 300), 10e6),
-    "nms: 1,000,000 sparse": ("nms", (1_000_000, "sparse"), 100 * 1_000_000),
-    "multibox_loss: batch 32, 80 classes": ("multibox_loss", (32, 80), 32 * inputs.SSD_PRIORS * 81 * 4 / 2),
-}
+MEMORY = {case.name: case for case in all_cases("memory")}
 TIMED_IMPORT = """
 import time, torch
 start = time.perf_counter()
@@ -33,25 +29,24 @@ def resident_bytes(field):
     return 1024 * int(re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[1])
 
 
-def peak_beyond_inputs_and_outputs(operator, sizes):
-    generate = getattr(inputs, operator)
-    fastdet_entrants.public(operator, *generate(2, *sizes[1:])).call()  # loads the code, and starts the threads
-    entrant = fastdet_entrants.public(operator, *generate(*sizes))
+def peak_beyond_inputs_and_outputs(job):
+    case = MEMORY[job]
+    own.public(case.benchmark, *case.warm_up(), **case.options).call()
+    implementation = own.public(case.benchmark, *case.arguments(), **case.options)
     ctypes.CDLL(None).malloc_trim(0)  # or freed memory, still resident, would be used unseen
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = resident_bytes("VmRSS")
-    outputs = tree_leaves(entrant.call())
+    outputs = tree_leaves(implementation.call())
     return resident_bytes("VmHWM") - before - sum(output.nbytes for output in outputs)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's /proc")
 @pytest.mark.parametrize("job", MEMORY)
 def test_peak_memory(record, job):
-    operator, sizes, limit = MEMORY[job]
     with multiprocessing.get_context("spawn").Pool(1) as pool:
-        used = pool.apply(peak_beyond_inputs_and_outputs, (operator, sizes))
+        used = pool.apply(peak_beyond_inputs_and_outputs, (job,))
     record("memory", job, "bytes", used)
-    assert used < limit
+    assert used < MEMORY[job].most_bytes
 
 
 def python(*arguments):

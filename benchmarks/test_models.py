@@ -22,7 +22,7 @@ from fastdet.models import load_model, save_model
 BATCH = 8
 STEPS = {"vgg16": (2, 3), "resnet18": (3, 20)}  # to warm up, and measured
 PREDICTED_BATCHES = (4, 12)
-entrants = pytest.mark.parametrize("entrant", ["fastdet", "torchvision tuned", "torchvision"])
+librarys = pytest.mark.parametrize("library", ["fastdet", "torchvision tuned", "torchvision"])
 
 
 def in_fresh_process(function, *arguments):
@@ -46,49 +46,49 @@ def weights(tmp_path_factory):
     return folder
 
 
-def train(entrant, backbone, data, out):
+def train(library, backbone, data, out):
     job, watch = Job("cpu", backbone, BATCH, workers=0), Stopwatch("cpu", *STEPS[backbone])
     with watch.phases() as seconds:
-        if entrant == "fastdet":
+        if library == "fastdet":
             job.train_fastdet(data, watch, out)
         else:
-            job.train_torchvision(data, watch, tuned="tuned" in entrant)
+            job.train_torchvision(data, watch, tuned="tuned" in library)
     return watch.ticks_per_second * BATCH, dict(seconds)
 
 
-def predict(entrant, weights, data):
+def predict(library, weights, data):
     job, watch = Job("cpu", "vgg16", BATCH, workers=0), Stopwatch("cpu", *PREDICTED_BATCHES)
     paths = sorted((data / "JPEGImages").iterdir())
-    if entrant == "fastdet":
+    if library == "fastdet":
         keep_freed_memory()  # as `fastdet predict` does
         job.predict_fastdet(weights / "fastdet", paths, watch)
     else:
-        job.predict_torchvision(weights / "torchvision", paths, watch, tuned="tuned" in entrant)
+        job.predict_torchvision(weights / "torchvision", paths, watch, tuned="tuned" in library)
     return watch.ticks_per_second * BATCH
 
 
-def evaluate(entrant, weights, data):
+def evaluate(library, weights, data):
     images, started = len(read_dataset(data).splits["test"]), time.perf_counter()
-    if entrant == "fastdet":
+    if library == "fastdet":
         keep_freed_memory()  # as `fastdet eval` does
         fastdet.evaluate(weights / "fastdet", data, "test", device="cpu")
     else:
-        Job("cpu", "vgg16", BATCH, workers=0).evaluate_torchvision(weights / "torchvision", data, "tuned" in entrant)
+        Job("cpu", "vgg16", BATCH, workers=0).evaluate_torchvision(weights / "torchvision", data, "tuned" in library)
     return images / (time.perf_counter() - started)
 
 
-@entrants
+@librarys
 @pytest.mark.parametrize("backbone", STEPS)
-def test_train(record, tmp_path, backbone, entrant):
-    speed, phases = in_fresh_process(train, entrant, backbone, real_data("bccd"), tmp_path / "run")
-    record("images per second", f"train: {backbone}", entrant, speed)
+def test_train(record, tmp_path, backbone, library):
+    speed, phases = in_fresh_process(train, library, backbone, real_data("bccd"), tmp_path / "run")
+    record("images per second", f"train: {backbone}", library, speed)
     for phase, seconds in phases.items():
-        record("phases", f"{backbone}, {entrant}", phase, seconds)
+        record("phases", f"{backbone}, {library}", phase, seconds)
 
 
-@entrants
+@librarys
 @pytest.mark.parametrize(("command", "job"), [("predict", predict), ("eval", evaluate)])
-def test_inference(record, weights, command, job, entrant):
+def test_inference(record, weights, command, job, library):
     record(
-        "images per second", f"{command}: vgg16", entrant, in_fresh_process(job, entrant, weights, real_data("bccd"))
+        "images per second", f"{command}: vgg16", library, in_fresh_process(job, library, weights, real_data("bccd"))
     )

@@ -1,70 +1,43 @@
-"""Each operator on the CPU beside its peers. Every entrant's result is checked before it is timed."""
+"""Each operator on the CPU beside its peers. Every result is checked before it is timed."""
 
 import time
 from contextlib import ExitStack
-from functools import lru_cache, partial
+from functools import lru_cache
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
 import fastdet
-from benchmarks import cpu_peers, fastdet_entrants, torchvision_peers
-from benchmarks.agreement import PEER_SLACK, assert_agree
-from benchmarks.cases import HEADLINE, SWEEP
+from benchmarks import own
+from benchmarks.agreement import PEER_SLACK
+from benchmarks.ops import all_cases
 from fastdet import _native
 
 WARM_UP_CALLS = 10
 WARM_UP_SECONDS = {"headline": 1.0, "sweep": 0.1}
-NMS_PEERS = {
-    "OpenVINO": cpu_peers.openvino_nms,
-    "ONNX Runtime": cpu_peers.onnxruntime_nms,
-    "lsnms": cpu_peers.lsnms_nms,
-}
-OTHER_PEERS = {
-    "nms": NMS_PEERS
-    | {
-        "powerboxes": cpu_peers.powerboxes_nms,
-        "powerboxes R-tree": partial(cpu_peers.powerboxes_nms, function="rtree_nms"),
-    },
-    "batched_nms": {
-        name: lambda boxes, scores, idxs, threshold, peer=peer: peer(boxes, scores, threshold, idxs)
-        for name, peer in NMS_PEERS.items()
-    },
-    "box_iou": {
-        "powerboxes": cpu_peers.powerboxes_iou,
-        "powerboxes parallel": partial(cpu_peers.powerboxes_iou, function="parallel_iou_distance"),
-    },
-    "mine_hard_negatives": {"torch.topk": torchvision_peers.mine_with_topk},
-    "ssd_detect": {"OpenVINO": cpu_peers.openvino_ssd_detect},
-    "multiclass_nms": {"OpenVINO": cpu_peers.openvino_multiclass_nms},
-}
+# A call that takes this long is timed only a few times.
+SLOW_SECONDS, SLOW_ROUNDS = 0.3, 3
 
 
-def peers_of(operator):
-    torchvision = getattr(torchvision_peers, operator, None)
-    return ({"torchvision": torchvision} if torchvision else {}) | OTHER_PEERS.get(operator, {})
+def peers_of(case):
+    return case.benchmark.peers | case.benchmark.cpu_peers
 
 
-def headline_entrants(case):
-    yield from [
-        "fastdet",
-        *["fastdet without top_k"] * ("top_k" in case.options),
-        *peers_of(case.operator),
-        "reference",
-    ]
-    if case.operator in fastdet_entrants.DENSE:
-        yield "compiled reference"
+def headline_implementations(case):
+    narrower = own.variants(case, "avx2") if "avx512" in _native.instruction_sets() else []
+    return *own.variants(case, "fastdet"), *narrower, *peers_of(case), "reference", "compiled reference"
 
 
-def sweep_entrants(case):
-    return *_native.instruction_sets(), "torchvision" if "torchvision" in peers_of(case.operator) else "reference"
+def sweep_implementations(case):
+    return *_native.instruction_sets(), "torchvision" if "torchvision" in peers_of(case) else "reference"
 
 
-def pairs(cases, entrants_of):
+def pairs(section, implementations_of):
     return [
         pytest.param(case, name, id=f"{case.name}-{name}")
-        for case in cases
-        for name in entrants_of(case)
+        for case in all_cases(section)
+        for name in implementations_of(case)
         if name not in case.too_slow
     ]
 
@@ -74,41 +47,36 @@ def arguments_of(case):
     return case.arguments()
 
 
-@lru_cache(maxsize=1)
-def answer_to(case, backend, **options):
-    with fastdet.use_backend(backend):
-        entrant = fastdet_entrants.public(case.operator, *arguments_of(case), **options)
-        return entrant.read(entrant.call())
+@lru_cache(maxsize=2)
+def answer_to(case, backend, uncut):
+    return own.answer(case, backend, arguments_of(case), own.options_of(case, own.UNCUT * uncut))
 
 
-def for_peer(value):
+def for_peer(tensor):
     """Peers get contiguous inputs, and float32 for halves, at no charge."""
-    if not isinstance(value, torch.Tensor):
-        return value
-    return (value.float() if value.dtype is torch.bfloat16 else value).contiguous()
+    return (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).contiguous()
 
 
-def checked_entrant(case, name, stack):
-    arguments, options, peers = arguments_of(case), case.options, peers_of(case.operator)
-    if name == "fastdet without top_k":
-        options = {}
+def checked_implementation(case, name, stack):
+    arguments, options, peers = arguments_of(case), own.options_of(case, name), peers_of(case)
+    uncut = name.endswith(own.UNCUT)
     # The reference vouches for the kernels where no peer's result will, and they for everything else.
-    vouched = name == "fastdet without top_k" or (case.ties and name not in peers)
-    wanted = answer_to(case, "reference" if vouched else "cpu", **options)
+    vouched = (uncut or case.ties) and name not in peers and "reference" not in case.too_slow
+    wanted = answer_to(case, "reference" if vouched else "cpu", uncut)
     if name in peers:
-        entrant = peers[name](*map(for_peer, arguments), **options)
+        implementation = peers[name](*tree_map_only(torch.Tensor, for_peer, arguments), **options)
     elif name == "compiled reference":
-        entrant = fastdet_entrants.compiled_reference(case.operator, *arguments)
+        implementation = stack.enter_context(own.compiled_reference(case.benchmark, *arguments, **options))
     else:
         stack.enter_context(fastdet.use_backend("reference" if name == "reference" else "cpu"))
-        if name in _native.instruction_sets():
-            _native.use_instruction_set(name)
+        if (instruction_set := name.removesuffix(own.UNCUT)) in _native.instruction_sets():
+            _native.use_instruction_set(instruction_set)
             stack.callback(_native.use_instruction_set, _native.instruction_sets()[0])
-        entrant = fastdet_entrants.public(case.operator, *arguments, **options)
-    got = entrant.read(entrant.call())
+        implementation = own.public(case.benchmark, *arguments, **options)
+    got = implementation.read(implementation.call())
     if not (case.ties and name in peers):
-        assert_agree(case.operator, got, wanted, PEER_SLACK if name in peers else 0)
-    return entrant
+        case.benchmark.check(got, wanted, PEER_SLACK if name in peers else 0)
+    return implementation
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -119,12 +87,15 @@ def _spread_threads():
         values.neg_()
 
 
-def warm_up(entrant, seconds):
-    """Let threads and memory settle: a virtual machine can take several calls to back a large output with pages."""
+def warm_up(call, seconds):
+    """Returns the last call's time. A virtual machine can take several calls to back a large output with pages."""
     deadline = time.perf_counter() + seconds
     for _ in range(WARM_UP_CALLS):
-        if time.perf_counter() < deadline:
-            entrant.call()
+        start = time.perf_counter()
+        call()
+        if (end := time.perf_counter()) > deadline:
+            break
+    return end - start
 
 
 def measure(benchmark, record, section, case, name):
@@ -132,21 +103,23 @@ def measure(benchmark, record, section, case, name):
         if case.threads:
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(case.threads)
-        entrant = checked_entrant(case, name, stack)
-        warm_up(entrant, WARM_UP_SECONDS[section])
+        call = checked_implementation(case, name, stack).call
         benchmark.group = case.name
-        benchmark(entrant.call)
+        if warm_up(call, WARM_UP_SECONDS[section]) > SLOW_SECONDS:
+            benchmark.pedantic(call, rounds=SLOW_ROUNDS)
+        else:
+            benchmark(call)
     if benchmark.stats:
         record(section, case.name, name, benchmark.stats["median"])
 
 
 @pytest.mark.benchmark(max_time=0.3, min_rounds=5)
-@pytest.mark.parametrize(("case", "entrant"), pairs(HEADLINE, headline_entrants))
-def test_headline(benchmark, record, case, entrant):
-    measure(benchmark, record, "headline", case, entrant)
+@pytest.mark.parametrize(("case", "implementation"), pairs("headline", headline_implementations))
+def test_headline(benchmark, record, case, implementation):
+    measure(benchmark, record, "headline", case, implementation)
 
 
 @pytest.mark.benchmark(max_time=0.03, min_rounds=3)
-@pytest.mark.parametrize(("case", "entrant"), pairs(SWEEP, sweep_entrants))
-def test_sweep(benchmark, record, case, entrant):
-    measure(benchmark, record, "sweep", case, entrant)
+@pytest.mark.parametrize(("case", "implementation"), pairs("sweep", sweep_implementations))
+def test_sweep(benchmark, record, case, implementation):
+    measure(benchmark, record, "sweep", case, implementation)

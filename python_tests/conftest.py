@@ -29,6 +29,7 @@ settings.load_profile("repeatable")
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="count a skipped test as a failure")
     parser.addoption("--backends", help="run only the operator tests of these comma-separated backends")
+    parser.addoption("--family", help="run only the operator tests of this family, generic ones included")
     parser.addoption("--cases", type=int, default=1, help="multiply the number of random operator cases")
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = "build/gpu-check"
+FAMILIES = sorted(path.parent.name for path in ROOT.glob("python_tests/ops/*/spec.py"))
 PART_LIMIT_SECONDS = 8 * 60
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-rfE", "--tb=short", "--no-skips"]
 
@@ -28,13 +29,14 @@ def parts(backends: str, out: Path, workers: int) -> dict[str, list[Command]]:
         options = ["--error-exitcode=1", "--target-processes=all", "--kernel-name-exclude=kns=_ZN2at"]
         return [*sanitizer, *options, *suite, "--ignore=python_tests/ops/test_tracing.py", *selection]
 
+    # racecheck slows kernels about a thousandfold, so it takes a family at a time and leaves out the largest inputs.
+    smaller = ["-k", "not (half_a_million or crowd_of_truths or test_random)"]
     return {
         "build": [[*configure, "-DCMAKE_CUDA_ARCHITECTURES=native"], ["cmake", "--build", BUILD]],
         "suite": [suite],
         "streams": [[*PYTEST, "python_tests/ops/test_gpu.py", *chosen]],
         "memcheck": [sanitized("memcheck")],
-        # racecheck slows kernels about a thousandfold, so it leaves out the largest inputs.
-        "racecheck": [sanitized("racecheck", "-k", "not (half_a_million or crowd_of_truths or test_random)")],
+        **{f"racecheck-{name}": [sanitized("racecheck", "--family", name, *smaller)] for name in FAMILIES},
         "operators": [[*benchmarks, "benchmarks/gpu/test_operators.py"]],
         "models": [[*benchmarks, "benchmarks/gpu/test_models.py"]],
     }
@@ -52,18 +54,25 @@ def run_part(commands: list[Command], log: Path) -> bool:
 def main() -> int:
     names = list(parts("", ROOT, 1))
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(names)}; all by default")
+    parser.add_argument(
+        "parts",
+        nargs="*",
+        metavar="PART",
+        help=f"any of {', '.join(names)}, or racecheck for every family; all by default",
+    )
     parser.add_argument("--out", type=Path, default=Path("gpu-check"))
     parser.add_argument("--backends", default="cuda,triton", help="the backends to test")
     parser.add_argument("--workers", type=int, default=min(os.cpu_count() or 1, 8), help="parallel test processes")
     arguments = parser.parse_args()
-    if unknown := set(arguments.parts) - set(names):
+    racechecks = [name for name in names if name.startswith("racecheck-")]
+    chosen = [name for part in arguments.parts for name in (racechecks if part == "racecheck" else [part])]
+    if unknown := set(chosen) - set(names):
         parser.error(f"unknown part {', '.join(unknown)}; choose from {', '.join(names)}")
     out = arguments.out.resolve()
     out.mkdir(parents=True, exist_ok=True)
 
     failures = 0
-    for name in arguments.parts or names:
+    for name in chosen or names:
         started, log = time.monotonic(), out / f"{name}.log"
         passed = run_part(parts(arguments.backends, out, arguments.workers)[name], log)
         print(

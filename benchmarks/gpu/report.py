@@ -2,7 +2,7 @@
 
 import json
 
-from benchmarks.gpu.cases import HEADLINE, OTHERS
+from benchmarks.ops import all_cases
 from benchmarks.report import DOCS, RESULTS, figure, job, replace_block, table, times
 
 BANDWIDTH = 3.0e12  # bytes per second that an H100 reaches in a plain copy
@@ -32,7 +32,7 @@ def wall_table(results, cases):
     def cells(case):
         row = results["wall"][case.name]
         peers = [name for name in row if not name.startswith(("cuda", "triton"))]
-        peer = case.goal_peer or min(peers, key=row.get, default=None)
+        peer = case.goal_peer if case.goal_peer in row else min(peers, key=row.get, default=None)
         ours = slowest_cuda(row)
         others = map(microseconds, map(row.get, ("triton", "torchvision", "reference", "compiled reference")))
         verdict = (f"{times(row[peer] / ours)} {peer}", goal_text(row[peer] / ours, case.goal)) if peer else ("", "")
@@ -43,11 +43,11 @@ def wall_table(results, cases):
 
 
 def headline(results):
-    return wall_table(results, HEADLINE)
+    return wall_table(results, all_cases("gpu_headline"))
 
 
 def others(results):
-    return wall_table(results, OTHERS)
+    return wall_table(results, all_cases("gpu_others"))
 
 
 def replay(results):

@@ -15,11 +15,11 @@ WARM_UP, MEASURED = 40, 100
 
 @pytest.fixture
 def timed(record):
-    def run(row, entrant, job):
+    def run(row, library, job):
         watch = Stopwatch("cuda", WARM_UP, MEASURED)
         result = job(watch)
-        record("images per second", row, entrant, watch.ticks_per_second * JOB.batch_size)
-        record("idle share", row, entrant, watch.idle_share)
+        record("images per second", row, library, watch.ticks_per_second * JOB.batch_size)
+        record("idle share", row, library, watch.idle_share)
         return result
 
     return run

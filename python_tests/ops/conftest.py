@@ -18,6 +18,10 @@ def pytest_collection_modifyitems(config, items):
     if chosen := config.getoption("--backends"):
         params = {item: getattr(item, "callspec", None) and item.callspec.params.get("ops") for item in items}
         items[:] = [item for item in items if str(params[item]).split("-")[0] in chosen.split(",")]
+    if family := config.getoption("--family"):
+        specs = importlib.import_module(f"python_tests.ops.{family}.spec").SPECS
+        names = {item: getattr(item, "callspec", None) and item.callspec.params.get("name") for item in items}
+        items[:] = [item for item in items if item.path.parent.name == family or str(names[item]) in specs]
 
 
 @pytest.fixture(autouse=True)

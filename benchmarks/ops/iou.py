@@ -1,0 +1,50 @@
+from functools import partial
+
+import pytest
+import torch
+import torchvision
+
+from benchmarks.cases import Benchmark, Case
+from benchmarks.implementation import Implementation, compiled
+from benchmarks.inputs import corners, seed
+from fastdet.ops.iou import reference
+
+
+def box_iou_inputs(rows, columns):
+    seed()
+    return tuple(corners(torch.rand(count, 2), 0.05 + 0.4 * torch.rand(count, 2)) for count in (rows, columns))
+
+
+def torchvision_box_iou(boxes1, boxes2):
+    return Implementation(lambda: torchvision.ops.box_iou(boxes1, boxes2))
+
+
+def powerboxes_iou(boxes1, boxes2, function="iou_distance"):
+    distance = getattr(pytest.importorskip("powerboxes"), function)
+    boxes1, boxes2 = boxes1.numpy(), boxes2.numpy()
+    return Implementation(lambda: distance(boxes1, boxes2), lambda result: torch.from_numpy(1 - result))
+
+
+def pairs(rows, columns, **settings):
+    return Case(f"{rows:,} x {columns:,}", partial(box_iou_inputs, rows, columns), **settings)
+
+
+BENCHMARKS = [
+    Benchmark(
+        "box_iou",
+        peers={"torchvision": torchvision_box_iou},
+        cpu_peers={
+            "powerboxes": powerboxes_iou,
+            "powerboxes parallel": partial(powerboxes_iou, function="parallel_iou_distance"),
+        },
+        compiled=partial(compiled, reference.box_iou),
+        headline=[pairs(8732, 16, goal=3), pairs(2000, 2000, goal=5)],
+        typical=pairs(1000, 1000),
+        sweep=[
+            pairs(*sizes)
+            for sizes in ((1, 1), (8732, 1), (1, 8732), (16, 8732), (8732, 17), (87_320, 16), (6000, 6000))
+        ],
+        gpu_headline=[pairs(20_000, 20_000)],
+        gpu_others=[pairs(8732, 16), pairs(10_001, 10_001), pairs(4_000_000, 16)],
+    )
+]
