@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from fastdet.data import DetectionDataset, collate
 from fastdet.errors import FastdetError
-from fastdet.training.processes import Team
+from fastdet.training.distributed import ProcessGroup
 from fastdet.training.settings import Settings
 
 Batch = tuple[Tensor, Tensor, Tensor]
@@ -22,7 +22,7 @@ _MOST_WORKERS = 16
 _CORES_PER_CPU_WORKER = 12  # one worker keeps up with about this many cores of convolutions
 
 
-def training_keys(images: int, batch_size: int, seed: int, first_step: int, team: Team) -> Iterator[list[Key]]:
+def training_keys(images: int, batch_size: int, seed: int, first_step: int, group: ProcessGroup) -> Iterator[list[Key]]:
     """This process's `(pass, index)` keys for each step from `first_step` on, without end.
 
     Shuffled passes follow one another and batches run across their seams. So every batch is full, the workers never
@@ -37,16 +37,16 @@ def training_keys(images: int, batch_size: int, seed: int, first_step: int, team
     stream = itertools.islice(keys, skipped, None)
     while True:
         batch: list[Key] = list(itertools.islice(stream, batch_size))
-        yield batch[team.rank :: team.size]
+        yield batch[group.rank :: group.world_size]
 
 
-def worker_count(settings: Settings, team: Team) -> int:
+def worker_count(settings: Settings, group: ProcessGroup) -> int:
     """The default is never recorded in the settings, as the run may be resumed on another machine."""
     if settings.workers is not None:
         return settings.workers
-    if team.device.type == "cpu":
-        return team.cores // _CORES_PER_CPU_WORKER
-    return min(max(team.cores - 2, 1), _MOST_WORKERS)  # two cores launch kernels and pin memory
+    if group.device.type == "cpu":
+        return group.cores // _CORES_PER_CPU_WORKER
+    return min(max(group.cores - 2, 1), _MOST_WORKERS)  # two cores launch kernels and pin memory
 
 
 class BatchLoader:

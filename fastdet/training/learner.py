@@ -13,7 +13,7 @@ from fastdet import hardware
 from fastdet.errors import FastdetError
 from fastdet.models import Detector
 from fastdet.training.batches import Batch
-from fastdet.training.processes import Team
+from fastdet.training.distributed import ProcessGroup
 from fastdet.training.settings import Settings
 
 _AVERAGE_EVERY = 4  # steps; neighbouring steps hardly differ, and an update reads every weight
@@ -24,16 +24,16 @@ _MOST_AVERAGED_STEPS = 5_000
 class Learner:
     """Attributes: `model` is being trained; `result` is the one to validate and save, its average or itself."""
 
-    def __init__(self, model: Detector, settings: Settings, team: Team) -> None:
-        self._settings, self._team = settings, team
-        self.dtype = hardware.choose_dtype(team.device, settings.precision)
+    def __init__(self, model: Detector, settings: Settings, group: ProcessGroup) -> None:
+        self._settings, self._group = settings, group
+        self.dtype = hardware.choose_dtype(group.device, settings.precision)
         model.freeze(settings.freeze or 0)
-        self.model = model.to(team.device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
-        self._network = DistributedDataParallel(model, gradient_as_bucket_view=True) if team.size > 1 else model
+        self.model = model.to(group.device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+        self._network = DistributedDataParallel(model, gradient_as_bucket_view=True) if group.world_size > 1 else model
         self.result: Detector = copy.deepcopy(model).eval() if settings.average else model
         self._trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self._optimizer = _make_optimizer(model, settings, is_fused=team.device.type in ("cpu", "cuda"))
-        self._scaler = torch.amp.GradScaler(team.device.type, enabled=self.dtype == torch.float16)
+        self._optimizer = _make_optimizer(model, settings, is_fused=group.device.type in ("cpu", "cuda"))
+        self._scaler = torch.amp.GradScaler(group.device.type, enabled=self.dtype == torch.float16)
 
     def step(self, batch: Batch, number: int, learning_rate: float) -> Tensor:
         """Take step `number` (from 0) and return its loss, without waiting for the device."""
@@ -44,8 +44,8 @@ class Learner:
             nn.utils.clip_grad_value_(self._trainable, self._settings.clip_value)
         if self._settings.clip_norm:
             nn.utils.clip_grad_norm_(self._trainable, self._settings.clip_norm)
-        for group in self._optimizer.param_groups:
-            group["lr"] = learning_rate * group["rate_share"]
+        for parameters in self._optimizer.param_groups:
+            parameters["lr"] = learning_rate * parameters["rate_share"]
         self._scaler.step(self._optimizer)
         self._scaler.update()
         self._optimizer.zero_grad()
@@ -54,10 +54,10 @@ class Learner:
         return loss
 
     def backward(self, batch: Batch) -> Tensor:
-        """Leave in the parameters the gradients of the whole team's batch. The team's mean loss is that batch's."""
+        """Leave in the parameters the gradients of the whole group's batch. The group's mean loss is that batch's."""
         images, boxes, labels = batch
         try:
-            with hardware.autocast(self._team.device, self.dtype):
+            with hardware.autocast(self._group.device, self.dtype):
                 outputs = self._network(images)
         except ValueError as error:
             if "more than 1 value per channel" not in str(error):
@@ -67,10 +67,10 @@ class Learner:
             ) from error
         weight = self._settings.localization_weight
         loss: Tensor = self.model.loss(outputs, boxes, labels, localization_weight=1.0 if weight is None else weight)
-        if self._team.size > 1:
-            # Each process divided by its own count, and DistributedDataParallel will divide by the team's size.
+        if self._group.world_size > 1:
+            # Each process divided by its own count, and DistributedDataParallel will divide by the group's size.
             count = self.model.loss_count(boxes, labels)
-            loss = loss * (count.clamp(min=1) * self._team.size / self._team.sum(count.clone()).clamp(min=1))
+            loss = loss * (count.clamp(min=1) * self._group.world_size / self._group.sum(count.clone()).clamp(min=1))
         torch.autograd.backward(self._scaler.scale(loss))
         return loss.detach()
 

@@ -18,11 +18,11 @@ from fastdet.models.tensor_files import write_tensors
 from fastdet.training.batches import Batch, BatchLoader, training_keys, worker_count
 from fastdet.training.curves import plot_curves
 from fastdet.training.data import RunData
+from fastdet.training.distributed import ProcessGroup
 from fastdet.training.history import Epoch, TrainingResult
 from fastdet.training.learner import Learner
-from fastdet.training.pacing import Chore, deferred_interrupt, timed_progress
+from fastdet.training.pacing import PeriodicTask, deferred_interrupt, timed_progress
 from fastdet.training.position import Position
-from fastdet.training.processes import Team
 from fastdet.training.recipes import AUGMENTATIONS, rate_factor
 from fastdet.training.reporter import Reporter
 from fastdet.training.run_folder import RunFolder
@@ -43,7 +43,7 @@ class DivergedError(FastdetError):
 
 
 class Loop:
-    """Runs `learner` on from `position` to the end of the schedule. Every process of the team makes the same calls."""
+    """Runs `learner` on from `position` to the end of the schedule. Every process of the group makes the same calls."""
 
     def __init__(
         self,
@@ -52,27 +52,29 @@ class Loop:
         data: RunData,
         settings: Settings,
         run: RunFolder,
-        team: Team,
+        group: ProcessGroup,
         reporter: Reporter,
     ) -> None:
         self._learner, self._at, self._data = learner, position, data
         self._train, self._val = data.train, data.val
-        self._settings, self._run, self._team, self._reporter = settings, run, team, reporter
+        self._settings, self._run, self._group, self._reporter = settings, run, group, reporter
         self._batch_size = settings.batch_size or 1
         self._steps_per_epoch = math.ceil(len(self._train) / self._batch_size)
-        self._workers, self._fingerprint = worker_count(settings, team), data.fingerprint()
+        self._workers, self._fingerprint = worker_count(settings, group), data.fingerprint()
         # Before a run's first validation, a model in its folder is an earlier run's.
         self._best = None if position.validation_images is None else run.best_scores()
         self._is_replacing, self._has_taken_over = settings.overwrite and bool(run.files()), False
         self._validator: Validator | None = None
         self._unread_losses: list[torch.Tensor] = []
         self._step_seconds, self._steps_timed = 0.0, 0
-        self._saving = Chore(self._save_state, share=0.02)
-        self._logging = Chore(lambda: run.write_log(position.history), share=0.005)
-        self._plotting = Chore(lambda: plot_curves(position.history, run.curves), share=0.005, expected_seconds=1.5)
+        self._saving = PeriodicTask(self._save_state, share=0.02)
+        self._logging = PeriodicTask(lambda: run.write_log(position.history), share=0.005)
+        self._plotting = PeriodicTask(
+            lambda: plot_curves(position.history, run.curves), share=0.005, expected_seconds=1.5
+        )
 
     def run(self, started: float) -> TrainingResult:
-        """Train; `started` is the monotonic time at which this sitting began."""
+        """Train; `started` is the monotonic time at which this session began."""
         at = self._at
         self._advance(0.0)
         if at.progress == 1 and not at.epoch_steps:
@@ -89,7 +91,7 @@ class Loop:
                     self._end_epoch()
                 if at.progress == 1 or is_interrupted:
                     break
-                self._do_chores()
+                self._run_due_tasks()
             self._read_losses()
             self._save_everything()
         if at.progress < 1:
@@ -101,16 +103,16 @@ class Loop:
 
     def _take_over(self) -> None:
         """Make the first change to the folder. This waits for a step, so that a run that cannot start makes none."""
-        if not self._has_taken_over and self._team.is_writer:
+        if not self._has_taken_over and self._group.is_main:
             self._run.take_over(self._settings)
         self._has_taken_over = True
 
     def _batches(self) -> Generator[Batch]:
-        settings, team = self._settings, self._team
+        settings, group = self._settings, self._group
         size, augmentation = self._learner.model.input_size, AUGMENTATIONS[settings.augmentation]
-        keys = training_keys(len(self._train), self._batch_size, settings.seed, self._at.step, team)
+        keys = training_keys(len(self._train), self._batch_size, settings.seed, self._at.step, group)
         dataset = DetectionDataset(self._train, size, augmentation, settings.seed)
-        yield from BatchLoader(dataset, keys, self._workers, team.device)
+        yield from BatchLoader(dataset, keys, self._workers, group.device)
 
     def _step(self, batch: Batch) -> bool:
         """Take one step and advance the schedule. Returns whether the user has pressed Ctrl-C."""
@@ -121,7 +123,7 @@ class Loop:
         at.step += 1
         at.epoch_steps += 1
         is_epoch_end = at.step % self._steps_per_epoch == 0
-        if is_epoch_end or self._team.device.type == "cpu" or len(self._unread_losses) == _GPU_STEPS_PER_READ:
+        if is_epoch_end or self._group.device.type == "cpu" or len(self._unread_losses) == _GPU_STEPS_PER_READ:
             self._read_losses()
 
         spent = self._tick()
@@ -141,16 +143,16 @@ class Loop:
 
     def _seed_step(self) -> None:
         """Tie dropout to the step's number, so that no generator's state has to be saved."""
-        seed = int(np.random.SeedSequence([self._settings.seed, self._at.step, self._team.rank]).generate_state(1)[0])
+        seed = int(np.random.SeedSequence([self._settings.seed, self._at.step, self._group.rank]).generate_state(1)[0])
         torch.default_generator.manual_seed(seed)
-        if self._team.device.type == "cuda":
+        if self._group.device.type == "cuda":
             torch.cuda.manual_seed(seed)
 
     def _tick(self) -> float:
-        """Agree with the team on the time and on stopping. Returns the seconds since the last tick."""
+        """Agree with the group on the time and on stopping. Returns the seconds since the last tick."""
         before = self._at.seconds
         closing_seconds = 1.5 * self._saving.seconds + self._plotting.seconds + _EXIT_SECONDS
-        self._at.seconds, self._closing_seconds, is_interrupted = self._team.highest(
+        self._at.seconds, self._closing_seconds, is_interrupted = self._group.max(
             time.monotonic() - self._origin, closing_seconds, self._interrupt.is_set()
         )
         self._is_interrupted = bool(is_interrupted)
@@ -190,7 +192,7 @@ class Loop:
     def _end_epoch(self) -> None:
         at = self._at
         self._read_losses()
-        loss = float(self._team.sum(torch.tensor(at.epoch_loss))) / (self._team.size * at.epoch_steps)
+        loss = float(self._group.sum(torch.tensor(at.epoch_loss))) / (self._group.world_size * at.epoch_steps)
         number = len(at.history) + 1
         is_due = at.progress == 1 or self._is_validation_due(number)
         if is_due and self._seconds_left() < self._seconds_per_validation(len(self._val)) and self._steps_timed > 1:
@@ -222,9 +224,9 @@ class Loop:
     def _validate(self) -> Validation:
         learner, settings = self._learner, self._settings
         if self._validator is None:
-            batch_size = math.ceil(self._batch_size / self._team.size)
+            batch_size = math.ceil(self._batch_size / self._group.world_size)
             size = learner.model.input_size
-            self._validator = Validator(self._affordable_validation(), size, batch_size, self._workers, self._team)
+            self._validator = Validator(self._affordable_validation(), size, batch_size, self._workers, self._group)
         self._check_weights()
         weight = settings.localization_weight
         validation = self._validator(learner.result, learner.dtype, 1.0 if weight is None else weight)
@@ -249,29 +251,29 @@ class Loop:
         if not self._learner.is_finite():
             raise self._diverged("A weight")
 
-    def _do_chores(self) -> None:
-        if not self._team.is_writer:
+    def _run_due_tasks(self) -> None:
+        if not self._group.is_main:
             return
         if self._at.epoch_steps == 0:
             self._saving.run_if_due()
             self._logging.run_if_due()
             self._plotting.run_if_due()
-        elif min(self._saving.rested_seconds, self._at.epoch_seconds) > _SECONDS_PER_SAVE:
+        elif min(self._saving.idle_seconds, self._at.epoch_seconds) > _SECONDS_PER_SAVE:
             self._saving.run_if_due()
 
     def _save_model(self, scores: dict[str, Any]) -> None:
         self._take_over()
-        if self._team.is_writer:
+        if self._group.is_main:
             settings = self._settings
             division = {"seed": settings.seed, "train_split": settings.train_split} | self._data.image_keys
             save_model(self._learner.result, self._run.model, scores | division)
 
     def _save_everything(self) -> None:
-        if self._team.is_writer:
+        if self._group.is_main:
             # A finished state is written last, as it promises that the rest is there; an interrupted one first.
-            chores = [self._logging, self._plotting, self._saving]
-            for chore in chores if self._at.progress == 1 else reversed(chores):
-                chore.run()
+            tasks = [self._logging, self._plotting, self._saving]
+            for task in tasks if self._at.progress == 1 else reversed(tasks):
+                task.run()
         self._tick()  # nobody returns before the files exist
 
     def _save_state(self) -> None:

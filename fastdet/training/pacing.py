@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 
-class Chore:
-    """An action that is due when it has rested long enough to take no more than `share` of the time."""
+class PeriodicTask:
+    """An action that is due when it has been idle long enough to take no more than `share` of the time."""
 
     def __init__(self, action: Callable[[], None], share: float, expected_seconds: float = 0.0) -> None:
         self._action, self._share = action, share
@@ -17,7 +17,7 @@ class Chore:
         self._done_at = time.monotonic() if expected_seconds else -math.inf
 
     @property
-    def rested_seconds(self) -> float:
+    def idle_seconds(self) -> float:
         return time.monotonic() - self._done_at
 
     def run(self) -> None:
@@ -27,7 +27,7 @@ class Chore:
         self.seconds = self._done_at - started
 
     def run_if_due(self) -> None:
-        if self.rested_seconds * self._share >= self.seconds:
+        if self.idle_seconds * self._share >= self.seconds:
             self.run()
 
 

@@ -10,7 +10,7 @@ from fastdet.training.history import Epoch
 class Position:
     step: int = 0
     progress: float = 0.0  # of the schedule, 0..1
-    seconds: float = 0.0  # over all sittings
+    seconds: float = 0.0  # over all sessions
     learning_rate: float = 0.0
     history: list[Epoch] = field(default_factory=list)
 

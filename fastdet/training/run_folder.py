@@ -89,7 +89,7 @@ class RunFolder:
             raise FastdetError(f"Cannot resume: {self.settings} is missing or damaged ({error})") from error
 
     def device_for(self, asked: Settings) -> str:
-        """The device that `settings_for` will name. A team needs it to meet, before it can agree on anything."""
+        """The device that `settings_for` will name. A group needs it to meet, before it can agree on anything."""
         if asked.resume and "device" not in asked.given():
             with suppress(FastdetError):
                 return self._saved_settings().device

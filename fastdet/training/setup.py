@@ -15,13 +15,13 @@ from fastdet.models.model_file import build
 from fastdet.models.tensor_files import TensorFile
 from fastdet.training.batches import worker_count
 from fastdet.training.data import RunData, read_run_data
+from fastdet.training.distributed import ProcessGroup, is_alone, join_process_group
 from fastdet.training.folder_lock import lock_folder
 from fastdet.training.history import TrainingResult
 from fastdet.training.initial_model import initial_model
 from fastdet.training.learner import Learner
 from fastdet.training.loop import Loop
 from fastdet.training.position import Position
-from fastdet.training.processes import Team, is_alone, join_team
 from fastdet.training.recipes import apply_recipe
 from fastdet.training.reporter import Reporter
 from fastdet.training.run_folder import RunFolder
@@ -32,8 +32,8 @@ def run_training(
     data_path: str | os.PathLike[str], out: str | os.PathLike[str], asked: Settings, started: float
 ) -> TrainingResult:
     run = RunFolder(out, data_path)
-    with _claim(run, asked) as (team, reporter):
-        with team.refusing_together():
+    with _claim(run, asked) as (group, reporter):
+        with group.shared_errors():
             settings = run.settings_for(asked)
             state = run.read_state() if settings.resume else None
         data = read_run_data(data_path, settings, None if state is None else state.description or {}, reporter)
@@ -41,42 +41,42 @@ def run_training(
         if state is None:
             if settings.resume:
                 reporter.say(f"{run.path} holds no state to resume from, so training starts at the beginning.")
-            model, settings = _new_model(settings, data.train, team)
-            learner, position = Learner(model, settings, team), Position()
+            model, settings = _new_model(settings, data.train, group)
+            learner, position = Learner(model, settings, group), Position()
         else:
-            learner, position = _resume(state, run, settings, data, team)
+            learner, position = _resume(state, run, settings, data, group)
             reporter.say(f"Resuming at step {position.step:,}, after {position.seconds:.0f} s.")
             del state
-        _check_team(team, settings, position)
+        _check_group(group, settings, position)
         data = data.with_classes(learner.model.classes)
-        reporter.say(_summary(settings, learner, data, team))
-        with _tuned_machine(team, worker_count(settings, team)):
-            return Loop(learner, position, data, settings, run, team, reporter).run(started)
+        reporter.say(_summary(settings, learner, data, group))
+        with _tuned_machine(group, worker_count(settings, group)):
+            return Loop(learner, position, data, settings, run, group, reporter).run(started)
 
 
 @contextmanager
-def _claim(run: RunFolder, asked: Settings) -> Iterator[tuple[Team, Reporter]]:
-    """Join the team, with the folder locked by its writer."""
+def _claim(run: RunFolder, asked: Settings) -> Iterator[tuple[ProcessGroup, Reporter]]:
+    """Join the group, with the folder locked by its main process."""
     with ExitStack() as held:
         # Alone, a refusal needs no device, which the folder's owner may well have filled.
         is_locked = held.enter_context(lock_folder(run.path)) if is_alone() else None
-        team = held.enter_context(join_team(run.device_for(asked)))
-        with team.refusing_together():
-            if is_locked is None and team.is_writer:
+        group = held.enter_context(join_process_group(run.device_for(asked)))
+        with group.shared_errors():
+            if is_locked is None and group.is_main:
                 is_locked = held.enter_context(lock_folder(run.path))
-        reporter = Reporter(asked.progress and team.is_writer)
+        reporter = Reporter(asked.progress and group.is_main)
         if not is_locked:
             reporter.say(f"Note: the file system has no locks, so nothing keeps a second training out of {run.path}.")
-        yield team, reporter
+        yield group, reporter
 
 
-def _new_model(settings: Settings, train: Split, team: Team) -> tuple[Detector, Settings]:
+def _new_model(settings: Settings, train: Split, group: ProcessGroup) -> tuple[Detector, Settings]:
     if settings.classes is not None:
         train = train.with_classes(read_class_names(settings.classes))
     model, settings, is_pretrained, is_detector = initial_model(settings, train.classes)
-    gpus = 0 if team.device.type == "cpu" else team.size
+    gpus = 0 if group.device.type == "cpu" else group.world_size
     pretrained = model.backbone if is_pretrained else None
-    settings = apply_recipe(settings, images=len(train), gpus=gpus, processes=team.size, pretrained=pretrained)
+    settings = apply_recipe(settings, images=len(train), gpus=gpus, processes=group.world_size, pretrained=pretrained)
     if settings.fit_priors and isinstance(model, SSD300) and not is_detector:
         model.fit_priors(torch.from_numpy(train.normalized_boxes[~train.ignore]))
     if settings.background_start and not is_detector:
@@ -85,7 +85,7 @@ def _new_model(settings: Settings, train: Split, team: Team) -> tuple[Detector, 
 
 
 def _resume(
-    state: TensorFile, run: RunFolder, settings: Settings, data: RunData, team: Team
+    state: TensorFile, run: RunFolder, settings: Settings, data: RunData, group: ProcessGroup
 ) -> tuple[Learner, Position]:
     tensors, description = state
     if description is None or "position" not in description:
@@ -95,7 +95,7 @@ def _resume(
             f"Cannot resume on other data: {difference}. To go on from its model, give --weights {run.path} and a new "
             "--out."
         )
-    learner = Learner(build(description["model"]), settings, team)
+    learner = Learner(build(description["model"]), settings, group)
     learner.load_state(tensors, description["scaler"])
     position = Position.from_json(description["position"])
     if settings.minutes is not None and settings.minutes != description["minutes"]:
@@ -112,18 +112,18 @@ def _data_difference(description: dict[str, Any], data: RunData) -> str | None:
     return None
 
 
-def _check_team(team: Team, settings: Settings, position: Position) -> None:
-    if (settings.batch_size or 0) < team.size:
-        raise FastdetError(f"batch_size is over all processes, so it must be at least {team.size}")
-    # This also holds the writer back until all have read the folder.
-    latest, negated_earliest = team.highest(position.step, -position.step)
+def _check_group(group: ProcessGroup, settings: Settings, position: Position) -> None:
+    if (settings.batch_size or 0) < group.world_size:
+        raise FastdetError(f"batch_size is over all processes, so it must be at least {group.world_size}")
+    # This also holds the main process back until all have read the folder.
+    latest, negated_earliest = group.max(position.step, -position.step)
     if latest != -negated_earliest:
         raise FastdetError("To resume on several machines, each needs the same run folder")
 
 
-def _summary(settings: Settings, learner: Learner, data: RunData, team: Team) -> str:
+def _summary(settings: Settings, learner: Learner, data: RunData, group: ProcessGroup) -> str:
     length = f"{settings.epochs} epochs" if settings.minutes is None else f"{settings.minutes:g} minutes"
-    where = f"{team.device.type}" + (f" x {team.size}" if team.size > 1 else "")
+    where = f"{group.device.type}" + (f" x {group.world_size}" if group.world_size > 1 else "")
     return (
         f"Training {settings.model} ({settings.backbone or 'Darknet body'}) for {length}: {learner.model.num_classes} "
         f"classes, {len(data.train):,} + {len(data.val):,} validation images, batch {settings.batch_size}, {where}, "
@@ -132,11 +132,11 @@ def _summary(settings: Settings, learner: Learner, data: RunData, team: Team) ->
 
 
 @contextmanager
-def _tuned_machine(team: Team, workers: int) -> Iterator[None]:
+def _tuned_machine(group: ProcessGroup, workers: int) -> Iterator[None]:
     threads, was_benchmarking = torch.get_num_threads(), torch.backends.cudnn.benchmark
-    if team.device.type == "cpu":
+    if group.device.type == "cpu":
         hardware.keep_freed_memory()
-    torch.set_num_threads(max(1, min(threads, team.cores - workers)))  # the workers get cores of their own
+    torch.set_num_threads(max(1, min(threads, group.cores - workers)))  # the workers get cores of their own
     torch.backends.cudnn.benchmark = True
     try:
         yield

@@ -1,4 +1,4 @@
-"""Scoring a model on the validation images, which the team's processes share out."""
+"""Scoring a model on the validation images, which the group's processes share out."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from fastdet.models import Detector
 from fastdet.ops import Detections
 from fastdet.prediction import to_pixels
 from fastdet.training.batches import BatchLoader, Key
-from fastdet.training.processes import Team
+from fastdet.training.distributed import ProcessGroup
 
 
 class Validation(NamedTuple):
@@ -21,39 +21,39 @@ class Validation(NamedTuple):
 
 
 class Validator:
-    def __init__(self, split: Split, input_size: int, batch_size: int, workers: int, team: Team) -> None:
-        self.split, self._team = split, team
-        own: list[Key] = list(range(team.rank, len(split), team.size))
+    def __init__(self, split: Split, input_size: int, batch_size: int, workers: int, group: ProcessGroup) -> None:
+        self.split, self._group = split, group
+        own: list[Key] = list(range(group.rank, len(split), group.world_size))
         self._keys = [own[start : start + batch_size] for start in range(0, len(own), batch_size)]
         workers = min(workers, len(self._keys))
-        self._batches = BatchLoader(DetectionDataset(split, input_size), self._keys, workers, team.device)
+        self._batches = BatchLoader(DetectionDataset(split, input_size), self._keys, workers, group.device)
 
     @torch.no_grad()
     def __call__(self, model: Detector, dtype: torch.dtype, localization_weight: float) -> Validation:
         """The same figures in every process. The model keeps its mode."""
-        team, was_training = self._team, model.training
-        team.copy_from_writer(model.buffers())  # each process's batch norms last saw other images
+        group, was_training = self._group, model.training
+        group.broadcast(model.buffers())  # each process's batch norms last saw other images
         model.eval()
         totals = torch.zeros(2, dtype=torch.float64)
         found, weighted_losses = [], []
         for images, boxes, labels in self._batches:
-            with hardware.autocast(team.device, dtype):
+            with hardware.autocast(group.device, dtype):
                 outputs = model(images)
             count = model.loss_count(boxes, labels)
             loss = model.loss(outputs, boxes, labels, localization_weight=localization_weight)
             weighted_losses.append(torch.stack([loss * count.clamp(min=1), count.float()]))
             found.append(model.detect(outputs))
         model.train(was_training)
-        total_loss, count = team.sum(sum((pair.cpu() for pair in weighted_losses), totals))
+        total_loss, count = group.sum(sum((pair.cpu() for pair in weighted_losses), totals))
         sizes = list(zip(self.split.widths.tolist(), self.split.heights.tolist(), strict=True))
         scores = score_detections(to_pixels(self._gather(found), sizes), self.split)
         return Validation(float(total_loss / count.clamp(min=1)), scores.ap, scores.ap50)
 
     def _gather(self, found: list[Detections]) -> Detections:
         """Every process's detections, in the split's order: each fills its own rows of zeros, and those are summed."""
-        team = self._team
+        group = self._group
         # A process with no images learns the shapes from the others.
-        (most,) = team.highest(found[0].scores.shape[1] if found else 0)
+        (most,) = group.max(found[0].scores.shape[1] if found else 0)
         rows = (len(self.split), int(most))
         whole = Detections(
             torch.zeros(*rows, 4),
@@ -62,6 +62,6 @@ class Validator:
         )
         for column, *parts in zip(whole, *found, strict=True):
             if parts:
-                column[team.rank :: team.size] = torch.cat(parts).cpu()
-            team.sum(column)
+                column[group.rank :: group.world_size] = torch.cat(parts).cpu()
+            group.sum(column)
         return whole

@@ -5,13 +5,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastdet.training.batches import training_keys
-from fastdet.training.processes import Team
+from fastdet.training.distributed import ProcessGroup
 
 CPU = torch.device("cpu")
 
 
 def steps(count, images, batch_size, first=0, rank=0, size=1):
-    return list(islice(training_keys(images, batch_size, 7, first, Team(CPU, rank, size)), count))
+    return list(islice(training_keys(images, batch_size, 7, first, ProcessGroup(CPU, rank, size)), count))
 
 
 @settings(max_examples=50, derandomize=True, deadline=None)

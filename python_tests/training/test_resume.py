@@ -32,7 +32,7 @@ def save_or_die(tensors, path, metadata):
             os.truncate(path, 100)
             os.kill(os.getpid(), signal.SIGKILL)
 
-tensor_files.save_file, pacing.Chore.run_if_due, loop.plot_curves = save_or_die, pacing.Chore.run, lambda *_: None
+tensor_files.save_file, pacing.PeriodicTask.run_if_due, loop.plot_curves = save_or_die, pacing.PeriodicTask.run, lambda *_: None
 fastdet.train(*sys.argv[1:3], **json.loads(sys.argv[3]))
 """
 

@@ -1,4 +1,4 @@
-"""What each process of test_processes.py runs. The test calls the same functions alone, for the right answers."""
+"""What each process of test_distributed.py runs. The test calls the same functions alone, for the right answers."""
 
 import json
 import sys
@@ -11,8 +11,8 @@ from fastdet.data import read_dataset
 from fastdet.errors import FastdetError
 from fastdet.models import load_model
 from fastdet.training import Settings
+from fastdet.training.distributed import join_process_group
 from fastdet.training.learner import Learner
-from fastdet.training.processes import join_team
 from fastdet.training.validation import Validator
 from python_tests.models.small import BUILDERS, random_images
 
@@ -25,26 +25,26 @@ CASES = {
 }
 
 
-def gradients(team):
+def gradients(group):
     results = {}
     for name in ("ssd", "yolo-fc"):
         torch.manual_seed(0)
         model = BUILDERS[name](["a", "b"])
-        learner = Learner(model, Settings(precision="float32", weight_decay=0, backbone_rate=1), team)
+        learner = Learner(model, Settings(precision="float32", weight_decay=0, backbone_rate=1), group)
         model.eval()  # freezes batch norm and dropout
         for case, labels in CASES.items():
             model.zero_grad()
             batch = random_images(model, 3), BOXES, torch.tensor(labels)
-            learner.backward(tuple(part[team.rank :: team.size] for part in batch))
+            learner.backward(tuple(part[group.rank :: group.world_size] for part in batch))
             results[f"{name}, {case}"] = torch.cat([own.grad.flatten() for own in model.parameters()])
     return results
 
 
-def validations(team, data, run):
+def validations(group, data, run):
     """On all five images, and on one, which leaves a process without any."""
     model, split = load_model(run), read_dataset(data).split("val")
     parts = (split, split[:1])
-    return [list(Validator(part, model.input_size, 1, 0, team)(model, torch.float32, 1.0)) for part in parts]
+    return [list(Validator(part, model.input_size, 1, 0, group)(model, torch.float32, 1.0)) for part in parts]
 
 
 def refusal(data, run, settings):
@@ -56,10 +56,14 @@ def refusal(data, run, settings):
 
 if __name__ == "__main__":
     data, folder, settings = sys.argv[1], Path(sys.argv[2]), json.loads(sys.argv[3])
-    with join_team("cpu") as team:
+    with join_process_group("cpu") as group:
         refused = refusal(data, folder / "tâken", settings)
         fastdet.train(data, folder / "run", epochs=20, **settings)
         result = fastdet.train(data, folder / "run", epochs=21, resume=True, **settings)
         fastdet.train(data, folder / "timed", minutes=0.05, **settings)
-        report = {"gradients": gradients(team), "validations": validations(team, data, folder / "run"), "ap": result.ap}
-        torch.save(report | {"refusal": refused}, folder / f"{team.rank}.pt")
+        report = {
+            "gradients": gradients(group),
+            "validations": validations(group, data, folder / "run"),
+            "ap": result.ap,
+        }
+        torch.save(report | {"refusal": refused}, folder / f"{group.rank}.pt")

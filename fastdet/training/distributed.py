@@ -1,4 +1,4 @@
-"""The processes that train together under `torchrun`. A plain run is a team of one."""
+"""The processes that train together under `torchrun`. A plain run is a group of one."""
 
 import os
 from collections.abc import Iterator
@@ -15,14 +15,14 @@ from fastdet.hardware import choose_device, usable_cores
 
 
 @dataclass(frozen=True)
-class Team:
+class ProcessGroup:
     device: torch.device
     rank: int = 0
-    size: int = 1
+    world_size: int = 1
     host_group: Any = None  # carries CPU tensors, so that agreeing on a number never waits for a GPU
 
     @property
-    def is_writer(self) -> bool:
+    def is_main(self) -> bool:
         return self.rank == 0
 
     @property
@@ -32,25 +32,25 @@ class Team:
 
     def sum(self, tensor: Tensor) -> Tensor:
         """The sum over all processes, in place."""
-        if self.size > 1:
+        if self.world_size > 1:
             dist.all_reduce(tensor, group=self.host_group if tensor.is_cpu else None)
         return tensor
 
-    def highest(self, *values: float) -> list[float]:
+    def max(self, *values: float) -> list[float]:
         """Each value's maximum over all processes."""
-        if self.size == 1:
+        if self.world_size == 1:
             return list(values)
         tensor = torch.tensor(values, dtype=torch.float64)
         dist.all_reduce(tensor, dist.ReduceOp.MAX, self.host_group)
         return tensor.tolist()
 
-    def copy_from_writer(self, tensors: Iterator[Tensor]) -> None:
-        if self.size > 1:
+    def broadcast(self, tensors: Iterator[Tensor]) -> None:
+        if self.world_size > 1:
             for tensor in tensors:
                 dist.broadcast(tensor, 0)
 
     @contextmanager
-    def refusing_together(self) -> Iterator[None]:
+    def shared_errors(self) -> Iterator[None]:
         """If the block raises a `FastdetError` in any process, it does in all, so that none waits for the others."""
         try:
             yield
@@ -62,14 +62,14 @@ class Team:
 
     def _share(self, message: str) -> str:
         """The message of the last process that has one, sent as numbers because torch's object collectives unpickle."""
-        (sender,) = self.highest(self.rank if message else -1)
+        (sender,) = self.max(self.rank if message else -1)
         own = os.fsencode(message) if self.rank == sender else b""
-        (length,) = self.highest(len(own))
-        return os.fsdecode(bytes(map(int, self.highest(*own.ljust(int(length), b"\0"))))) if length else ""
+        (length,) = self.max(len(own))
+        return os.fsdecode(bytes(map(int, self.max(*own.ljust(int(length), b"\0"))))) if length else ""
 
 
 def is_alone() -> bool:
-    """Whether there is no team to join."""
+    """Whether there is no group to join."""
     return not _is_joined() and int(os.environ.get("WORLD_SIZE", 1)) == 1
 
 
@@ -78,7 +78,7 @@ def _is_joined() -> bool:
 
 
 @contextmanager
-def join_team(device_name: str) -> Iterator[Team]:
+def join_process_group(device_name: str) -> Iterator[ProcessGroup]:
     """Join the processes that `torchrun` started, each on its own GPU, or the caller's own process group."""
     device = choose_device(device_name)
     if device.type == "cuda":
@@ -86,11 +86,11 @@ def join_team(device_name: str) -> Iterator[Team]:
             device = choose_device(f"cuda:{os.environ.get('LOCAL_RANK', torch.cuda.current_device())}")
         torch.cuda.set_device(device)
     if is_alone():
-        yield Team(device)
+        yield ProcessGroup(device)
         return
     is_joined = _is_joined()
     if not is_joined:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    yield Team(device, dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo"))
+    yield ProcessGroup(device, dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo"))
     if not is_joined:  # skipped after an error, when it could wait for ever on the other processes
         dist.destroy_process_group()
