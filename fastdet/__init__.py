@@ -1,6 +1,7 @@
 """Fast box operators for object detection in PyTorch, with SSD300 and YOLOv1 on top."""
 
 from importlib import import_module
+from pkgutil import iter_modules
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.1"
 
 # Names load on first use, so that `fastdet --help` needs no torch and `fastdet.ops` no OpenCV.
-_SUBMODULES = ("data", "ops")
+_SUBMODULES = {module.name for module in iter_modules(__path__) if not module.name.startswith("_")}
 _EXPORTS = {
     "MultiBoxLoss": "fastdet.models",
     "SSD300": "fastdet.models",

@@ -49,8 +49,8 @@ def save(image, path):
     return path
 
 
-def save_video(images, path, codec="mp4v"):
-    writer = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*codec), 12.5, images[0].shape[1::-1])
+def save_video(images, path, codec="mp4v", rate=12.5):
+    writer = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*codec), rate, images[0].shape[1::-1])
     for image in images:
         writer.write(cv2.cvtColor(image, cv2.COLOR_RGB2BGR))
     writer.release()

@@ -2,6 +2,8 @@
 
 import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import huggingface_hub.constants
@@ -70,3 +72,17 @@ def test_snippets_run(page, tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_no_snippet_is_passed_over(page):
     assert len(blocks_of(page)) == page.read_text(encoding="utf-8").lower().count("```py")
+
+
+def test_every_name_works_as_spelt_after_importing_the_package_alone():
+    text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
+    names = sorted(set(re.findall(r"`(fastdet(?:\.\w+)+)[`(]", text)))
+    assert "fastdet.models.load_model" in names
+    # A fresh package for each, as an earlier name may have imported what a later one needs.
+    script = f"""
+import importlib, sys
+for name in {names}:
+    sys.modules.pop("fastdet", None)
+    eval(name, {{"fastdet": importlib.import_module("fastdet")}})
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -8,8 +8,8 @@ import fastdet
 PACKAGE = Path(fastdet.__file__).parent
 # Lowest first. A part may import only parts on earlier lines.
 LAYERS = [
-    ["errors", "_native"],
-    ["backends", "files", "hardware", "yaml_files"],
+    ["errors", "wording", "_native"],
+    ["backends", "files", "hardware", "pixel_format", "yaml_files"],
     ["ops"],
     ["data"],
     ["models", "drawing"],

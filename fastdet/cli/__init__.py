@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+import warnings
 from typing import Annotated
 
 import typer
@@ -10,7 +11,7 @@ import typer
 from fastdet import __version__
 from fastdet.cli import commands
 from fastdet.cli.train import GroupedHelp, train
-from fastdet.errors import FastdetError
+from fastdet.errors import FastdetError, naming_options_as_flags
 
 app = typer.Typer(
     add_completion=False,
@@ -46,14 +47,16 @@ def _root(
 
 
 def main(arguments: list[str] | None = None) -> None:
-    """Runs a command and exits: 0 when it worked, 1 on bad input, 2 on wrong usage and 130 on Ctrl-C."""
+    """Runs a command and exits: 0 when it worked, 1 on bad input, 2 on wrong usage, 130 on Ctrl-C, 143 on SIGTERM."""
     # We report a bad file ourselves, by name; these libraries would add lines that do not say which.
     os.environ.setdefault("OPENCV_LOG_LEVEL", "SILENT")
     os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A name that the terminal cannot show is no failure.
     try:
-        app(arguments, prog_name="fastdet")
+        with naming_options_as_flags(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module=r"PIL\.")
+            app(arguments, prog_name="fastdet")
     except (FastdetError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(1)

@@ -22,6 +22,7 @@ from fastdet.cli.options import (
     Run,
 )
 from fastdet.errors import FastdetError
+from fastdet.wording import counted
 
 _MAX_CAPPED_LINES = 10
 
@@ -89,7 +90,7 @@ def evaluate(
     coco_results: Annotated[Path | None, Option(metavar="JSON", help="Save the detections in COCO's format.")] = None,
     min_score: MinScore = 0.01,
     iou_threshold: IouThreshold = 0.45,
-    max_detections: MaxDetections = 200,
+    max_detections: MaxDetections = None,
     device: Device = "auto",
     precision: Precision = "auto",
     batch_size: BatchSize = None,
@@ -130,9 +131,11 @@ def predict(
     run: Run,
     paths: Annotated[list[Path], Argument(help="Images, videos or folders of them.")],
     out: Annotated[Path, Option(metavar="DIR", help="The folder for the pictures and detections.json.")],
-    min_score: MinScore = 0.5,
+    min_score: Annotated[
+        float | None, Option(help="Keep detections that score above this. Default: the model's best in validation.")
+    ] = None,
     iou_threshold: IouThreshold = 0.45,
-    max_detections: MaxDetections = 200,
+    max_detections: MaxDetections = None,
     pictures: Annotated[bool, Option(help="Draw the boxes.")] = True,
     coco: Annotated[bool, Option("--coco", help="Also write coco_results.json, with names for ids.")] = False,
     ids_from: Annotated[Path | None, Option(metavar="DATA", help="As --coco, with this data set's ids.")] = None,
@@ -145,7 +148,7 @@ def predict(
     """Find objects in images and videos. Exits with 1 if a file could not be read; the rest are still done.
 
     \b
-    Example: fastdet predict runs/first photos/ clip.mp4 --out found --min-score 0.3
+    Example: fastdet predict runs/first photos/ clip.mp4 --out found
     """
     from fastdet import hardware, prediction
 
@@ -167,8 +170,17 @@ def predict(
         if len(files) > _MAX_CAPPED_LINES:
             files[_MAX_CAPPED_LINES:] = [f"\n  and {len(files) - _MAX_CAPPED_LINES:,} more"]
         advice = "so objects may be missing; raise --max-detections"
-        print(f"These hit the cap of {max_detections} detections, {advice}:{''.join(files)}", file=sys.stderr)
-    print(f"Images: {report.images:,}. Detections: {report.detections:,}, listed in {report.detections_path}")
+        print(
+            f"These hit the cap of {predictor.max_detections:,} detections, {advice}:{''.join(files)}", file=sys.stderr
+        )
+    done = [counted(report.images, "image")] if report.images or not report.frames else []
+    if report.frames:
+        done.append(f"{counted(sum(report.frames.values()), 'frame')} of {counted(len(report.frames), 'file')}")
+    print(f"{counted(report.detections, 'detection')} in {' and '.join(done)}, listed in {report.detections_path}")
+    if not report.detections and (report.images or report.frames):
+        print(
+            f"Nothing scored above --min-score {predictor.min_score:.3g}. The best score was {report.best_score:.3g}."
+        )
     for failure in report.failures:
         print(f"Error: {failure}", file=sys.stderr)
     if report.failures:
@@ -180,7 +192,7 @@ def export(
     out: Annotated[Path, Option(metavar="FILE.onnx", help="The file to write.")],
     min_score: MinScore = 0.01,
     iou_threshold: IouThreshold = 0.45,
-    max_detections: MaxDetections = 200,
+    max_detections: MaxDetections = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Write one ONNX file, from pixels to final boxes.

@@ -16,7 +16,9 @@ Overwrite = Annotated[bool, Option("--overwrite", help="Replace output files tha
 
 MinScore = Annotated[float, Option(help="Keep detections that score above this.")]
 IouThreshold = Annotated[float, Option(help="NMS drops a box that overlaps a better one of its class by more.")]
-MaxDetections = Annotated[int, Option(help="The most detections for one image.")]
+MaxDetections = Annotated[
+    int | None, Option(help="The most detections for one image. Default: 200, or more for crowded data.")
+]
 
 Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:1, ...")]
 Precision = Annotated[

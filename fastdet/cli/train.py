@@ -12,6 +12,8 @@ from typer.core import TyperCommand
 
 from fastdet import training
 from fastdet.cli.options import Data
+from fastdet.training.history import epoch_name
+from fastdet.wording import counted
 
 
 class GroupedHelp(TyperCommand):
@@ -27,19 +29,31 @@ class GroupedHelp(TyperCommand):
 
 
 def train(
-    data: Data, out: Annotated[Path, typer.Option(metavar="RUN", help="The folder for this run.")], **settings: Any
+    context: typer.Context,
+    data: Data,
+    out: Annotated[Path, typer.Option(metavar="RUN", help="The folder for this run.")],
+    **settings: Any,
 ) -> None:
     """Train a detector on a data set. Ctrl-C is safe: --resume goes on from there.
 
     \b
     Example: fastdet train my_data --out runs/first --backbone resnet18.a1_in1k --minutes 10
     """
-    result = training.train(data, out, **settings)
+    # A resumed run must tell `--seed 0` from no seed.
+    given = {
+        name: own
+        for name, own in settings.items()
+        if getattr(context.get_parameter_source(name), "name", "") != "DEFAULT"
+    }
+    result = training.train(data, out, **given)
     if os.environ.get("RANK", "0") != "0":
         return  # Under torchrun, the first process speaks for all.
-    print(f"Saved the model of epoch {result.best_epoch} as {result.model_path}")
-    if result.ap is not None:
-        print(f"On the validation images, COCO protocol: AP {result.ap:.3f}, AP50 {result.ap50:.3f}")
+    print(f"Saved the model of epoch {epoch_name(result.best_epoch, result.best_epoch_share)} as {result.model_path}")
+    if result.left_out:
+        print(f"Left out {counted(len(result.left_out), 'unreadable image')}, named above")
+    print(f"On the validation images, COCO protocol: AP {result.ap:.3f}, AP50 {result.ap50:.3f}")
+    if result.f1 is not None:
+        print(f"Prediction will use --min-score {result.min_score:.3g}, which gave them the best F1: {result.f1:.3f}")
 
 
 def _option(setting: Field[Any]) -> Parameter:

@@ -15,6 +15,7 @@ from fastdet.data.images.decoding import Pixels, read_image
 from fastdet.data.images.views import View
 from fastdet.data.records import Split
 from fastdet.errors import FastdetError
+from fastdet.pixel_format import DEFAULT_PIXEL_FORMAT, PixelFormat
 
 Sample = tuple[Tensor, Tensor, Tensor]
 Labels = NDArray[np.int64]
@@ -35,6 +36,7 @@ class DetectionDataset(Dataset[Sample]):
         augmentation: "ssd", "yolo", an `Augmentation`, None to only resize, or a function from
             `(image [H, W, 3], pixel boxes, labels, numpy generator)` to `(image, pixel boxes, labels)`.
         seed: Tells apart the augmentations of runs that index by epoch.
+        pixel_format: How 16-bit images are read; give the model's own. By default each has its own range.
     """
 
     def __init__(
@@ -43,12 +45,13 @@ class DetectionDataset(Dataset[Sample]):
         size: int,
         augmentation: Literal["ssd", "yolo"] | Augmentation | Transform | None = None,
         seed: int = 0,
+        pixel_format: PixelFormat = DEFAULT_PIXEL_FORMAT,
     ) -> None:
         if size < 1:
             raise FastdetError(f"size must be positive, got {size}")
         if isinstance(augmentation, str) and augmentation not in _RECIPES:
             raise FastdetError(f"unknown augmentation {augmentation!r}; choose from {', '.join(_RECIPES)}")
-        self.split, self.size, self.seed = split, size, seed
+        self.split, self.size, self.seed, self.pixel_format = split, size, seed, pixel_format
         self.augmentation = _RECIPES[augmentation] if isinstance(augmentation, str) else augmentation
 
     def __len__(self) -> int:
@@ -59,7 +62,8 @@ class DetectionDataset(Dataset[Sample]):
             cv2.setNumThreads(0)  # The workers already fill the cores.
         epoch, position = index if isinstance(index, tuple) else (None, index)
         record = self.split[position]
-        image, boxes, labels = read_image(record.path), record.boxes[~record.ignore], record.labels[~record.ignore]
+        image = read_image(record.path, self.pixel_format)
+        boxes, labels = record.boxes[~record.ignore], record.labels[~record.ignore]
         if isinstance(self.augmentation, Augmentation):
             view = self.augmentation.draw(record.width, record.height, boxes, self._generator(epoch, position))
         else:

@@ -1,6 +1,7 @@
 """Per-image dicts from any detector or data set, checked and turned into arrays."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +9,9 @@ import torch
 from numpy.typing import NDArray
 
 from fastdet.errors import FastdetError
+
+_MOST_AS_FRACTION = 1.5  # unclipped boxes reach past 1
+_LEAST_IN_PIXELS = 4.0
 
 
 class Found(NamedTuple):
@@ -43,6 +47,24 @@ def as_truths(fields: Mapping[str, Any], num_classes: int, where: str) -> Truths
     crowd = optional(np.zeros(len(boxes)), "crowd", "iscrowd") != 0
     difficult = optional(np.zeros(len(boxes)), "ignore", "difficult") != 0
     return Truths(boxes, labels, difficult | crowd, crowd, optional(boxes[:, 2] * boxes[:, 3], "area"))
+
+
+def check_units(found: Sequence[Found], truths: Sequence[Truths]) -> None:
+    """Refuse boxes in 0..1 beside boxes in pixels, which would score 0 however good they are."""
+    reaches = {"detections": _typical_reach(found), "truths": _typical_reach(truths)}
+    for (name, own), (other_name, other) in itertools.permutations(reaches.items()):
+        if 0 < own <= _MOST_AS_FRACTION and other >= _LEAST_IN_PIXELS:
+            raise FastdetError(
+                f"The {name}' boxes are in 0..1, but the {other_name}' are in pixels. Multiply x by each image's width "
+                "and y by its height; `fastdet.prediction.to_pixels` does that for a model's detections."
+            )
+
+
+def _typical_reach(images: Sequence[Found] | Sequence[Truths]) -> float:
+    """The median of how far right or down a box reaches; 0 without any. Padding does not count."""
+    boxes = np.concatenate([image.boxes for image in images])
+    boxes = boxes[(boxes[:, 2:] > 0).all(axis=1)]
+    return float(np.median((boxes[:, :2] + boxes[:, 2:]).max(axis=1))) if len(boxes) else 0.0
 
 
 def _boxes_and_labels(

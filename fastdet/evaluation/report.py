@@ -1,5 +1,7 @@
 """Scores for people: a table, and a plot of precision against recall."""
 
+import sys
+import warnings
 from pathlib import Path
 
 from fastdet.data import IMAGE_SUFFIXES
@@ -8,6 +10,7 @@ from fastdet.drawing import class_colour
 from fastdet.errors import FastdetError
 from fastdet.evaluation.scores import Scores
 from fastdet.files import atomic_write
+from fastdet.wording import counted
 
 _LEGEND_ROWS = 27
 
@@ -26,8 +29,16 @@ def format_scores(scores: Scores) -> str:
     lines.append(line("mean", "", *map(_figure, means)))
 
     figures = [f"{name.upper()[:2] + name[2:].replace('_', ' '):<10}{_figure(x):>5}" for name, x in scores.coco.items()]
-    lines += ["", f"COCO protocol, {scores.images} images"]
+    raised = (
+        "" if scores.coco_limit == 100 else f"; AP counts up to {scores.coco_limit:,} detections per image and class"
+    )
+    lines += ["", f"COCO protocol, {counted(scores.images, 'image')}{raised}"]
     lines += ["     ".join(figures[start : start + 3]) for start in range(0, len(figures), 3)]
+    if best := scores.curve.best_f1():
+        lines += [
+            "",
+            f"Best F1 at IoU 0.5, over all classes: {best.f1:.3f}, with a minimum score of {best.min_score:.3g}",
+        ]
     return "\n".join(lines)
 
 
@@ -57,7 +68,9 @@ def plot_curves(scores: Scores, path: str | Path) -> None:
     legend = axes.legend(lines, captions, loc="upper left", bbox_to_anchor=(1, 1), fontsize="small", ncols=columns)
     for text in legend.get_texts():
         text.set_parse_math(False)  # A class name with dollar signs is no formula.
-    with atomic_write(path) as temporary:
+    with atomic_write(path) as temporary, warnings.catch_warnings(record=True, action="always") as caught:
         figure.savefig(temporary, format=file_format, dpi=150, bbox_inches="tight")
         if path.suffix.lower() in IMAGE_SUFFIXES:
             mark_as_own(temporary)
+    if any("Glyph" in str(warning.message) for warning in caught):  # matplotlib warns once per letter
+        print(f"Note: the font lacks letters of some class names, so {path} shows boxes for them.", file=sys.stderr)

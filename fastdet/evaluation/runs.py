@@ -15,7 +15,9 @@ from fastdet.evaluation.held_out import image_keys, same_images
 from fastdet.evaluation.scores import Scores, score_detections
 from fastdet.models.model_file import read_notes
 from fastdet.prediction import Predictor
+from fastdet.prediction.postprocess import max_detections_for
 from fastdet.prediction.results import category_ids_of, coco_rows, json_list
+from fastdet.prediction.sources import Frame
 
 
 def evaluate(
@@ -25,26 +27,31 @@ def evaluate(
     *,
     format: str | None = None,
     min_score: float = 0.01,
+    max_detections: int | None = None,
     coco_results: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> Scores:
     """Scores the model of a run folder or model file on one split of the data set at `data`.
 
     Where training had to hold out images to validate on, `val` means those. `coco_results` names a file
-    for the detections in COCO's format, with the set's own ids. `format` is as in `read_dataset`, and
-    `options` are those of `Predictor`.
+    for the detections in COCO's format, with the set's own ids. By default `max_detections` has room for the most
+    crowded image. `format` is as in `read_dataset`, and `options` are those of `Predictor`. An image that cannot be
+    read is an error.
 
     Example:
         print(fastdet.evaluate("runs/voc", "VOCdevkit", "test").ap50)
     """
-    predictor = Predictor(run, min_score=min_score, **options)
+    predictor = Predictor(run, min_score=min_score, max_detections=max_detections, **options)
     notes = read_notes(run)
     images = _choose_split(_read_as_in_training(data, format, notes), split, notes.get("held_out", []))
     truths = images.with_classes(predictor.classes)
     if truths.ignore.all():
         raise FastdetError(f"The {split} split of {data} has no objects to score")
 
-    stream = predictor.stream(record.path for record in truths)
+    if max_detections is None:
+        predictor.max_detections = max(predictor.max_detections, max_detections_for(truths))
+    # As frames, so that a file with several pages gives its first alone, which is the one that has labels.
+    stream = predictor.stream(Frame(record.path) for record in truths)
     predictions = list(tqdm(stream, "Evaluating", len(truths), leave=False, unit=" images", disable=None))
     if coco_results is not None:
         category_ids = category_ids_of(images, predictor.classes)

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fastdet.errors import FastdetError
-from fastdet.evaluation.coco import coco_figures
-from fastdet.evaluation.inputs import as_found, as_truths
+from fastdet.evaluation.coco import coco_figures, detection_limit
+from fastdet.evaluation.inputs import as_found, as_truths, check_units
 from fastdet.evaluation.voc import Curve, voc_curves
 
 if TYPE_CHECKING:
@@ -34,12 +34,15 @@ class ClassScores:
 class Scores:
     """Figures in 0..1, averaged over the classes that have objects, which are the keys of `per_class`.
 
-    `coco` holds the 12 COCO figures; one is None when there is no object of its size.
+    `coco` holds the 12 COCO figures; one is None when there is no object of its size. `coco_limit` is the number
+    of detections per image and class that count for AP. `curve` is that of all classes together (VOC protocol).
     """
 
     images: int
     coco: dict[str, float | None]
     per_class: dict[str, ClassScores]
+    coco_limit: int
+    curve: Curve = field(repr=False)
 
     @property
     def ap(self) -> float:
@@ -68,7 +71,16 @@ class Scores:
             for name, row in self.per_class.items()
         }
         voc = {"voc_map": self.voc_map, "voc_map_11point": self.voc_map_11point}
-        return {"images": self.images, **self.coco, **voc, "per_class": per_class}
+        f1, min_score = self.curve.best_f1() or (0.0, None)
+        best = {"best_f1": f1, "best_f1_min_score": min_score}
+        return {
+            "images": self.images,
+            **self.coco,
+            "coco_limit": self.coco_limit,
+            **voc,
+            **best,
+            "per_class": per_class,
+        }
 
 
 def score_detections(
@@ -95,9 +107,13 @@ def score_detections(
         )
     found = [as_found(_fields(image), len(names), f"detections[{index}]") for index, image in enumerate(detections)]
     wanted = [as_truths(_fields(image), len(names), f"truths[{index}]") for index, image in enumerate(truths)]
+    if any(isinstance(image, Mapping) for image in detections):  # a predictor's results are in pixels for sure
+        check_units(found, wanted)
 
     objects = np.bincount(np.concatenate([image.labels[~image.ignore] for image in wanted]), minlength=len(names))
-    coco = coco_figures(found, wanted, len(names))
+    limit = detection_limit(wanted)
+    coco = coco_figures(found, wanted, len(names), limit)
+    curves, pooled_curve = voc_curves(found, wanted, objects)
     per_class = {
         names[label]: ClassScores(
             objects=int(objects[label]),
@@ -107,9 +123,10 @@ def score_detections(
             voc_ap_11point=curve.eleven_point_ap(),
             curve=curve,
         )
-        for label, curve in voc_curves(found, wanted, objects).items()
+        for label, curve in curves.items()
     }
-    return Scores(len(truths), {name: _mean(values[~np.isnan(values)]) for name, values in coco.items()}, per_class)
+    means = {name: _mean(values[~np.isnan(values)]) for name, values in coco.items()}
+    return Scores(len(truths), means, per_class, limit, pooled_curve)
 
 
 def _fields(image: Any) -> Mapping[str, Any]:

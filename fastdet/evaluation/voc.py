@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from hotcoco.mask import bbox_iou
@@ -12,9 +13,14 @@ from fastdet.evaluation.inputs import Found, Truths
 IOU_THRESHOLD = 0.5
 
 
+class BestF1(NamedTuple):
+    f1: float
+    min_score: float
+
+
 @dataclass(frozen=True)
 class Curve:
-    """One class's precision and recall as the score threshold falls through `scores`."""
+    """Precision and recall as the score threshold falls through `scores`."""
 
     scores: NDArray[np.float64]
     precision: NDArray[np.float64]
@@ -30,25 +36,37 @@ class Curve:
         first_to_reach = np.searchsorted(self.recall, np.arange(11) / 10)
         return float(np.append(self._best_precision_from_here(), 0.0)[first_to_reach].mean())
 
+    def best_f1(self) -> BestF1 | None:
+        """The highest F1 that any threshold gives, or None if nothing is hit."""
+        if not self.recall.any():
+            return None
+        next_scores = np.append(self.scores[1:], self.scores[-1] / 2)
+        f1 = 2 * self.precision * self.recall / np.maximum(self.precision + self.recall, np.finfo(float).tiny)
+        best = int(np.where(next_scores < self.scores, f1, 0).argmax())  # no threshold parts equal scores
+        # Halfway to the next score, so that the last hit survives another device's rounding.
+        return BestF1(float(f1[best]), float(self.scores[best] + next_scores[best]) / 2)
+
     def _best_precision_from_here(self) -> NDArray[np.float64]:
         return np.maximum.accumulate(self.precision[::-1])[::-1]
 
 
-def voc_curves(found: Sequence[Found], truths: Sequence[Truths], objects: NDArray[np.int64]) -> dict[int, Curve]:
-    """The curve of each label that has objects; `objects` counts them per label."""
+def voc_curves(
+    found: Sequence[Found], truths: Sequence[Truths], objects: NDArray[np.int64]
+) -> tuple[dict[int, Curve], Curve]:
+    """The curve of each label that has objects, and that of all labels together. `objects` counts them per label."""
     hit, counted = np.hstack([_judge(*image) for image in zip(found, truths, strict=True)])
     hit = hit[counted]
     labels = np.concatenate([image.labels for image in found])[counted]
     scores = np.concatenate([image.scores for image in found])[counted]
 
+    def curve(rows: NDArray[np.intp], wanted: int) -> Curve:
+        hits = np.cumsum(hit[rows])
+        return Curve(scores[rows], hits / np.arange(1, len(rows) + 1), hits / max(wanted, 1))
+
     order = np.lexsort((-scores, labels))
     rows_by_label = np.split(order, np.searchsorted(labels[order], np.arange(1, len(objects))))
-    curves = {}
-    for label, rows in enumerate(rows_by_label):
-        if objects[label]:
-            hits = np.cumsum(hit[rows])
-            curves[label] = Curve(scores[rows], hits / np.arange(1, len(rows) + 1), hits / objects[label])
-    return curves
+    curves = {label: curve(rows, objects[label]) for label, rows in enumerate(rows_by_label) if objects[label]}
+    return curves, curve(np.argsort(-scores, kind="stable"), int(objects.sum()))
 
 
 def _judge(found: Found, truths: Truths) -> NDArray[np.bool_]:

@@ -1,6 +1,5 @@
 """PyTorch's exporter traces the network and its detection operator."""
 
-import copy
 import json
 import logging
 import os
@@ -17,9 +16,9 @@ from torch import Tensor, nn
 from fastdet import __version__
 from fastdet.errors import FastdetError
 from fastdet.files import atomic_write
-from fastdet.models import Detector, load_model
-from fastdet.models.detector import unwrap
+from fastdet.models import Detector
 from fastdet.prediction.postprocess import clip_to_image, detection_options
+from fastdet.prediction.predictor import own_copy
 
 if TYPE_CHECKING:
     import onnx
@@ -44,29 +43,35 @@ def export_onnx(
     *,
     min_score: float = 0.01,
     iou_threshold: float = 0.45,
-    max_detections: int = 200,
+    max_detections: int | None = None,
 ) -> None:
     """Writes a detector, or that of a run folder or model file, as float32 ONNX with standard operators only.
 
     In: `images`, uint8 RGB `[B,H,W,3]` at the model's size, for any B. Out, as in `fastdet.ops.Detections`: `boxes`
-    `[B,K,4]` (clipped, in 0..1), `scores` and `labels` `[B,K]`, and `counts` `[B]`, with K = `max_detections`.
-    The class names are in the metadata, as JSON under `classes`.
+    `[B,K,4]` (clipped, in 0..1), `scores` and `labels` `[B,K]`, and `counts` `[B]`, with K = `max_detections`, by
+    default the model's. The metadata holds the model's `classes`, `min_score` and `pixel_range`, as JSON.
     """
-    options = detection_options(min_score, iou_threshold, max_detections)
     if Path(out).suffix.lower() != ".onnx":
         raise FastdetError(f"The exported file's name must end in .onnx, got {out}")
     if not (find_spec("onnx") and find_spec("onnxscript")):
         raise FastdetError("Export needs two more packages: run `pip install onnx onnxscript`")
     import onnx
 
-    detector = copy.deepcopy(unwrap(model)).float().cpu() if isinstance(model, nn.Module) else load_model(model)
+    detector = own_copy(model).float().cpu()
+    limit = detector.max_detections if max_detections is None else max_detections
+    options = detection_options(min_score, iou_threshold, limit)
     if sum(weight.nbytes for weight in detector.parameters()) > _MAX_FILE_BYTES:
         raise FastdetError("The model's weights exceed the 2 GB that one ONNX file can hold")
     with atomic_write(out) as temporary:
         whole = _trace(detector, options)
         whole.graph.name = detector.architecture
         whole.producer_name, whole.producer_version = "fastdet", __version__
-        onnx.helper.set_model_props(whole, {"classes": json.dumps(detector.classes)})
+        facts = {
+            "classes": detector.classes,
+            "min_score": detector.min_score,
+            "pixel_range": detector.pixel_format.range,
+        }
+        onnx.helper.set_model_props(whole, {key: json.dumps(value) for key, value in facts.items()})
         onnx.save_model(whole, temporary)
 
 

@@ -1,7 +1,8 @@
 """The interface that lets training, evaluation, prediction and export be written once for every detector."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
@@ -10,6 +11,10 @@ from torch import Tensor, nn
 from fastdet import ops
 from fastdet.errors import FastdetError
 from fastdet.models.backbone import Backbone
+from fastdet.pixel_format import DEFAULT_PIXEL_FORMAT
+
+DEFAULT_MIN_SCORE = 0.5
+DEFAULT_MAX_DETECTIONS = 200
 
 
 class Normalization(NamedTuple):
@@ -24,6 +29,9 @@ class Detector(nn.Module, ABC):
 
     Attributes:
         input_size: the side of the square images that `forward` takes.
+        min_score: the threshold that prediction uses by default. Training sets it to the best on validation images.
+        max_detections: the default cap per image. Training raises it for crowded images.
+        pixel_format: how 16-bit images are brought to 0..255. Training measures their range.
     """
 
     architecture: ClassVar[str]
@@ -43,6 +51,12 @@ class Detector(nn.Module, ABC):
         self.classes = [f"class_{label}" for label in range(num_classes)] if classes is None else classes
         self.input_size = input_size
         self.normalization = Normalization(*([float(value) for value in values] for values in normalization))
+        if not all(map(math.isfinite, [*normalization[0], *normalization[1]])) or 0 in normalization[1]:
+            raise FastdetError(f"The mean and std must be finite, and the std not 0: got {self.normalization}")
+        self.min_score = DEFAULT_MIN_SCORE
+        self.max_detections = DEFAULT_MAX_DETECTIONS
+        self.pixel_format = DEFAULT_PIXEL_FORMAT
+        self._input_dtype = torch.float32
         mean, std = torch.tensor(self.normalization, dtype=torch.float64).view(2, 3, 1, 1)
         self.register_buffer("_pixel_scale", (1 / std).float(), persistent=False)
         self.register_buffer("_pixel_shift", (-mean / std).float(), persistent=False)
@@ -70,7 +84,18 @@ class Detector(nn.Module, ABC):
         expected = (3, self.input_size, self.input_size)
         if tuple(images.shape[1:]) != expected:
             raise ValueError(f"images must have shape [B, {', '.join(map(str, expected))}], got {list(images.shape)}")
-        return self._predict(images.to(self._pixel_scale.dtype) * self._pixel_scale + self._pixel_shift)
+        normalized = images.to(self._pixel_scale.dtype) * self._pixel_scale + self._pixel_shift
+        return self._predict(normalized.to(self._input_dtype))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Every cast and move comes here. Priors and the normalisation move, but never become a half."""
+        constants = dict(self.named_buffers(recurse=False))
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        self._input_dtype = fn(constants["_pixel_scale"].to(self._input_dtype)).dtype
+        for name, exact in constants.items():
+            if (converted := self.get_buffer(name)).dtype.itemsize < 4:
+                setattr(self, name, exact.to(converted.device, torch.float32))
+        return self
 
     def loss(self, outputs: Any, boxes: Tensor, labels: Tensor, *, localization_weight: float = 1.0) -> Tensor:
         """The training loss, a scalar: the sum of `loss_terms`, with the first one weighted."""
@@ -122,6 +147,7 @@ class Detector(nn.Module, ABC):
     def with_classes(self, classes: Sequence[str]) -> Self:
         """A copy that predicts `classes`. Those that this model knows, by name, keep their weights."""
         copy = self.from_config(self.config(), classes, self.normalization)
+        copy.min_score, copy.max_detections, copy.pixel_format = self.min_score, self.max_detections, self.pixel_format
         copy.start_at_background()
         self._copy_weights_to(copy)
         return copy

@@ -1,6 +1,7 @@
 """SSD300 checkpoints of other projects, recognised by their keys."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from fastdet.models.detector import Normalization
 from fastdet.models.priors import PriorLayout
 from fastdet.models.ssd import SSD300
-from fastdet.models.vgg import CAFFE_NORMALIZATION, SEQUENTIAL_INDICES, VGG16
+from fastdet.models.vgg import CAFFE_NORMALIZATION, SEQUENTIAL_INDICES, TORCHVISION_CAFFE_NORMALIZATION, VGG16
 
 _VOC_NAMES = (
     "aeroplane,bicycle,bird,boat,bottle,bus,car,cat,chair,cow,diningtable,dog,horse,motorbike,person,pottedplant,"
@@ -24,6 +25,7 @@ _COCO_NAMES = (
     "couch,potted plant,bed,,dining table,,,toilet,,tv,laptop,mouse,remote,keyboard,cell phone,microwave,oven,toaster,"
     "sink,refrigerator,,book,clock,vase,scissors,teddy bear,hair drier,toothbrush"
 )
+_COCO_SIZES = (21, 45, 99, 153, 207, 261, 315)
 
 
 class _Layout(NamedTuple):
@@ -54,21 +56,30 @@ _TORCHVISION = _Layout(
     + [f"backbone.extra.{pair}.{index}" for pair in range(1, 5) for index in (0, 2)],
     offsets="head.regression_head.module_list",
     logits="head.classification_head.module_list",
-    priors=PriorLayout(sizes=(21, 45, 99, 153, 207, 261, 315), clamp_centres=False),
-    normalization=Normalization([255 * mean for mean in (0.48235, 0.45882, 0.40784)], (1.0, 1.0, 1.0)),
+    priors=PriorLayout(sizes=_COCO_SIZES, clamp_centres=False),
+    normalization=TORCHVISION_CAFFE_NORMALIZATION,
     usual_classes=[name or f"unused_{number}" for number, name in enumerate(_COCO_NAMES.split(","), start=1)],
 )
 
 
-def import_ssd(weights: Mapping[str, Tensor]) -> SSD300 | None:
-    """The model in an ssd.pytorch or torchvision checkpoint, or None if the keys are neither's."""
+def import_ssd(weights: Mapping[str, Tensor], priors: PriorLayout | Mapping[str, Any] | None = None) -> SSD300 | None:
+    """The model in an ssd.pytorch or torchvision checkpoint, or None if the keys are neither's.
+
+    Checkpoints do not record their priors. `priors` replaces the project's own, or some of their fields.
+    """
     layout = next((layout for layout in (_SSD_PYTORCH, _TORCHVISION) if layout.l2norm in weights), None)
     if layout is None:
         return None
-    per_cell = layout.priors.per_cell
+    changes = priors if isinstance(priors, Mapping) else {}
+    if not isinstance(priors, PriorLayout):
+        priors = replace(layout.priors, **changes)
+        # ssd.pytorch takes its COCO settings for any number of columns but VOC's 21.
+        if "sizes" not in changes and len(weights[f"{layout.logits}.0.bias"]) != 21 * priors.per_cell[0]:
+            priors = replace(priors, sizes=_COCO_SIZES)
+    per_cell = priors.per_cell
     num_classes = len(weights[f"{layout.logits}.0.bias"]) // per_cell[0] - 1
     classes = layout.usual_classes if num_classes == len(layout.usual_classes) else None
-    model = SSD300(num_classes, classes=classes, priors=layout.priors, normalization=layout.normalization)
+    model = SSD300(num_classes, classes=classes, priors=priors, normalization=layout.normalization)
     assert isinstance(model.backbone, VGG16)
     ours = [f"backbone.{name}" for name in model.backbone.convolution_names()]
     ours += [f"neck.extras.{pair}.{index}" for pair in range(4) for index in (0, 1)]
@@ -78,9 +89,9 @@ def import_ssd(weights: Mapping[str, Tensor]) -> SSD300 | None:
     for kind in ("weight", "bias"):
         for name, theirs in zip(ours, layout.convolutions, strict=True):
             renamed[f"{name}.{kind}"] = left.pop(f"{theirs}.{kind}")
-        for level, priors in enumerate(per_cell):
+        for level, count in enumerate(per_cell):
             parts = [left.pop(f"{head}.{level}.{kind}") for head in (layout.offsets, layout.logits)]
-            by_prior = torch.cat([torch.unflatten(part, 0, (priors, -1)) for part in parts], dim=1)
+            by_prior = torch.cat([torch.unflatten(part, 0, (count, -1)) for part in parts], dim=1)
             renamed[f"heads.{level}.{kind}"] = by_prior.flatten(0, 1)
     if surplus := [key for key in left if key.endswith(".weight")]:  # an SSD512, for one
         raise ValueError(f"it has layers that SSD300 lacks: {', '.join(surplus)}")

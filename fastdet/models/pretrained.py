@@ -8,7 +8,7 @@ from torch import Tensor
 from fastdet.errors import FastdetError
 from fastdet.models.backbone import Backbone
 from fastdet.models.detector import Normalization
-from fastdet.models.tensor_files import brief, read_tensors
+from fastdet.models.tensor_files import brief, check_finite, read_tensors
 from fastdet.models.timm_backbone import TimmBackbone
 from fastdet.models.vgg import CAFFE_NORMALIZATION, VGG16, download_vgg16
 
@@ -21,9 +21,11 @@ def build_vgg16(pretrained: Pretrained) -> tuple[Backbone, Normalization]:
     if pretrained is False:
         return backbone, CAFFE_NORMALIZATION
     try:
-        return backbone, backbone.load_classifier(download_vgg16() if pretrained is True else _read(pretrained))
+        normalization = backbone.load_classifier(download_vgg16() if pretrained is True else _read(pretrained))
     except (KeyError, RuntimeError) as error:
         raise _mismatch(pretrained, "vgg16", error) from error
+    check_finite(backbone.state_dict(), pretrained)
+    return backbone, normalization
 
 
 def build_timm(name: str, input_size: int, pretrained: Pretrained) -> tuple[Backbone, Normalization]:
@@ -33,6 +35,7 @@ def build_timm(name: str, input_size: int, pretrained: Pretrained) -> tuple[Back
             backbone.load_classifier(_read(pretrained))
         except RuntimeError as error:
             raise _mismatch(pretrained, name, error) from error
+        check_finite(backbone.state_dict(), pretrained)
     return backbone, backbone.normalization
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from fastdet.errors import FastdetError
 
 IMAGE_SIZE = 300
+MAX_PRIORS = 1_000_000
 _SMALLEST_FITTED_SIZE = 10.0  # smaller priors would leave gaps between cells that are 8 pixels apart
 _SMALL_OBJECT_QUANTILE = 0.03  # not the minimum, which is often a slip of the mouse
 
@@ -51,6 +52,8 @@ class PriorLayout:
         numbers = [*self.maps, *self.steps, *self.sizes, *(ratio for level in self.ratios for ratio in level)]
         if not all(0 < number < math.inf for number in numbers):
             raise FastdetError(f"The priors' maps, steps, sizes and ratios must be positive: got {self}")
+        if (count := sum(cells**2 * own for cells, own in zip(self.maps, self.per_cell, strict=True))) > MAX_PRIORS:
+            raise FastdetError(f"There would be {count:,} priors, above the limit of {MAX_PRIORS:,}")
 
     @property
     def per_cell(self) -> list[int]:

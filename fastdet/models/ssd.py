@@ -66,6 +66,8 @@ class SSD300(Detector):
         variances: tuple[float, float] = _PAPER_VARIANCES,
         normalization: Normalization | None = None,
     ) -> None:
+        if len(variances) != 2 or not all(0 < variance < math.inf for variance in variances):
+            raise FastdetError(f"variances must be two positive numbers, got {variances}")
         is_paper = backbone == "vgg16"
         network, expected = build_vgg16(pretrained) if is_paper else build_timm(backbone, IMAGE_SIZE, pretrained)
         super().__init__(num_classes, classes, IMAGE_SIZE, normalization or expected)

@@ -1,5 +1,6 @@
 """Reading and writing files of named tensors. Nothing is unpickled beyond `weights_only=True`."""
 
+import argparse
 import json
 import pickle
 from collections.abc import Mapping
@@ -10,11 +11,12 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
+from torch.serialization import get_safe_globals, safe_globals
 
 from fastdet.errors import FastdetError
 from fastdet.files import atomic_write
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _METADATA_KEY = "fastdet"
 
 
@@ -52,6 +54,14 @@ def read_tensors(path: Path, *, header_only: bool = False) -> TensorFile:
         return TensorFile({} if header_only else _read_checkpoint(path), None)
     except OSError as error:
         raise FastdetError(f"Cannot read {path}: {error.strerror or error}") from error
+
+
+def check_finite(tensors: Mapping[str, Tensor], source: object) -> None:
+    """One NaN spreads to every score, and the model then finds nothing without a word."""
+    for name, tensor in tensors.items():
+        if not tensor.isfinite().all() or (name.endswith("running_var") and (tensor < 0).any()):
+            kind = "a negative variance" if tensor.isfinite().all() else "NaN or infinity"
+            raise FastdetError(f"{source} has {kind} in {name}: its training diverged, or it is damaged")
 
 
 def download_weights_error(name: str, error: Exception) -> FastdetError:
@@ -100,7 +110,9 @@ def _read_safetensors(path: Path, header_only: bool) -> TensorFile:
 
 def _read_checkpoint(path: Path) -> dict[str, Tensor]:
     try:
-        with path.open("rb") as file:  # given a path, torch would go by the suffix
+        # Training scripts save their arguments beside the weights. A Namespace only holds values.
+        allowed: list[Any] = [] if argparse.Namespace in get_safe_globals() else [argparse.Namespace]
+        with path.open("rb") as file, safe_globals(allowed):  # given a path, torch would go by the suffix
             content = torch.load(file, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise FastdetError(

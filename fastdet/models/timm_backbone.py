@@ -1,7 +1,9 @@
 """Any timm model as a backbone."""
 
+import logging
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, Self
 
 import torch
@@ -89,7 +91,10 @@ class TimmBackbone(Backbone):
         source = {"state_dict": dict(weights)} if weights else None
         try:
             # With another number of classes than the usual one, timm skips the file's last layer, whatever its size.
-            whole = timm.create_model(self.name, bool(weights), pretrained_cfg_overlay=source, num_classes=1, **size)
+            with _quiet_loading():
+                whole = timm.create_model(
+                    self.name, bool(weights), pretrained_cfg_overlay=source, num_classes=1, **size
+                )
         except Exception as error:  # each family has its own code for this
             raise RuntimeError(error) from error
         return dict(whole.state_dict())
@@ -126,6 +131,18 @@ class TimmBackbone(Backbone):
         return [node.variable for node in seen if hasattr(node, "variable")]
 
 
+@contextmanager
+def _quiet_loading() -> Iterator[None]:
+    """timm warns of the classifier's weights, which a feature extractor leaves out on purpose."""
+    logger = logging.getLogger("timm")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
 def _size_options(is_fixed: bool, input_size: int) -> tuple[dict[str, Any], int]:
     """What a model that is built for one size must be told, and the padding that brings images to that size."""
     padding = -input_size % _PATCH_MULTIPLE
@@ -147,7 +164,8 @@ def _create(name: str, input_size: int, download: bool) -> tuple[Any, int]:
         raise FastdetError(f"timm has no pretrained weights for {name}; train it with --no-pretrained")
     size, padding = _size_options(bool(config and config.fixed_input_size), input_size)
     try:
-        return timm.create_model(name, pretrained=download, features_only=True, **size), padding
+        with _quiet_loading():
+            return timm.create_model(name, pretrained=download, features_only=True, **size), padding
     except Exception as error:  # the hub client, its HTTP library and timm share no narrower base
         if download and "size mismatch" in str(error):
             raise FastdetError(

@@ -11,6 +11,7 @@ from fastdet.models.layers import ConvReLU
 from fastdet.models.tensor_files import download_weights_error, read_tensors
 
 CAFFE_NORMALIZATION = Normalization((123.0, 117.0, 104.0), (1.0, 1.0, 1.0))
+TORCHVISION_CAFFE_NORMALIZATION = Normalization([255 * mean for mean in (0.48235, 0.45882, 0.40784)], (1.0, 1.0, 1.0))
 IMAGENET_NORMALIZATION = Normalization((123.675, 116.28, 103.53), (58.395, 57.12, 57.375))
 
 # The convolutions' places in the usual nn.Sequential, where ReLUs count too. Checkpoints name them so.
@@ -55,13 +56,19 @@ class VGG16(Backbone):
         """Take `vgg16_reducedfc.pth`, or timm's or torchvision's VGG16, and return the input that it expects."""
         is_reduced = "33.bias" in weights
         source = weights if is_reduced else _reduce_classifier(weights)
-        self.load_state_dict(
-            {
-                f"{name}.{kind}": source[f"{index}.{kind}"]
-                for name, index in zip(self.convolution_names(), SEQUENTIAL_INDICES, strict=True)
-                for kind in ("weight", "bias")
-            }
-        )
+        renamed = {
+            f"{name}.{kind}": source[f"{index}.{kind}"]
+            for name, index in zip(self.convolution_names(), SEQUENTIAL_INDICES, strict=True)
+            for kind in ("weight", "bias")
+        }
+        # torchvision's IMAGENET1K_FEATURES is Caffe's convolutions with a classifier of NaN. Ours then start afresh.
+        is_features_only = not is_reduced and bool(source["31.weight"].isnan().any())
+        if is_features_only:
+            fc6, fc7 = self.convolution_names()[-2:]
+            renamed |= {key: own for key, own in self.state_dict().items() if key.rpartition(".")[0] in (fc6, fc7)}
+        self.load_state_dict(renamed)
+        if is_features_only:
+            return TORCHVISION_CAFFE_NORMALIZATION
         return CAFFE_NORMALIZATION if is_reduced else IMAGENET_NORMALIZATION
 
 

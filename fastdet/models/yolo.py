@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fastdet import ops
-from fastdet.errors import FastdetError
+from fastdet.errors import FastdetError, option_name
 from fastdet.models.backbone import Backbone, FeatureMap
 from fastdet.models.darknet import LEAKY_SLOPE, MAX_WEIGHTS, UNIT_NORMALIZATION, Darknet, is_body, leaky_conv
 from fastdet.models.detector import Detector, Normalization
@@ -67,9 +67,13 @@ class YOLOv1(Detector):
         if head not in ("fc", "conv"):
             raise FastdetError(f"head must be 'fc' or 'conv', got {head!r}")
         if min(boxes_per_cell, hidden) < 1 or not 0 <= dropout < 1:
-            raise FastdetError("boxes_per_cell and hidden must be at least 1, and dropout from 0 to below 1")
+            raise FastdetError(
+                f"{option_name('boxes_per_cell')} and {option_name('hidden')} must be at least 1, and "
+                f"{option_name('dropout')} from 0 to below 1"
+            )
         if not 1 <= grid_size <= input_size <= MAX_INPUT_SIZE:
-            raise FastdetError(f"Need 1 <= grid_size <= input_size <= {MAX_INPUT_SIZE}, got {grid_size}, {input_size}")
+            rule = f"1 <= {option_name('grid_size')} <= {option_name('input_size')} <= {MAX_INPUT_SIZE}"
+            raise FastdetError(f"Need {rule}, got {grid_size}, {input_size}")
         network, expected = _build_backbone(backbone, input_size, pretrained)
         super().__init__(num_classes, classes, input_size, normalization or expected)
         self.backbone = network

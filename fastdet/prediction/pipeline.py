@@ -23,6 +23,7 @@ from fastdet.prediction.sources import ErrorHandler, Frame
 
 Item = TypeVar("Item")
 Size = tuple[int, int]
+Detect = Callable[[Tensor], tuple[Detections, Tensor]]  # also gives each image's best score, passed or not
 
 _BATCHES_DECODED_AHEAD = 2
 _MAX_THREADS = 16  # more only queue for the GIL
@@ -39,6 +40,7 @@ class _Launched(NamedTuple):
     frames: list[Frame]
     sizes: list[Size | None]  # None for a frame that could not be read
     detections: Detections
+    best_scores: Tensor
     arrived: torch.cuda.Event | None
 
 
@@ -68,14 +70,14 @@ def ahead(items: Iterable[Item], count: int) -> Iterator[Item]:
 
 def detect_frames(
     frames: Iterable[Frame],
-    detect: Callable[[Tensor], Detections],
+    detect: Detect,
     *,
     input_size: int,
     batch_size: int,
     device: torch.device,
     on_error: ErrorHandler,
-) -> Generator[tuple[Frame, Size, dict[str, Tensor]]]:
-    """Each readable frame in order, with its width and height, and what `detect` found in it, in its pixels."""
+) -> Generator[tuple[Frame, Size, dict[str, Tensor], float]]:
+    """Each readable frame in order, with its width and height, its detections in pixels, and its best score."""
     on_gpu = device.type == "cuda"
     with thread_pool() as pool:
         batches = _start_decoding(_group(frames, batch_size), input_size, on_gpu, pool)
@@ -84,9 +86,8 @@ def detect_frames(
             if batch.arrived is not None:
                 batch.arrived.synchronize()
             found = to_pixels(batch.detections, [size or (0, 0) for size in batch.sizes])
-            yield from (
-                (frame, size, own) for frame, size, own in zip(batch.frames, batch.sizes, found, strict=True) if size
-            )
+            rows = zip(batch.frames, batch.sizes, found, batch.best_scores.tolist(), strict=True)
+            yield from ((frame, size, own, best) for frame, size, own, best in rows if size)
 
 
 def _group(frames: Iterable[Frame], batch_size: int) -> Iterator[list[Frame]]:
@@ -121,9 +122,7 @@ def _decode(frame: Frame, row: Pixels) -> Size:
     return image.shape[1], image.shape[0]
 
 
-def _launch(
-    batch: _Batch, detect: Callable[[Tensor], Detections], device: torch.device, on_error: ErrorHandler
-) -> _Launched:
+def _launch(batch: _Batch, detect: Detect, device: torch.device, on_error: ErrorHandler) -> _Launched:
     """Queues a batch's copy, model and copy back. On a GPU it waits for none of them."""
     sizes: list[Size | None] = []
     for row, size in enumerate(batch.sizes):
@@ -135,7 +134,8 @@ def _launch(
             batch.images.numpy()[row] = 0
 
     on_gpu = device.type == "cuda"
-    found = detect(batch.images.to(device, non_blocking=on_gpu).permute(0, 3, 1, 2))
+    found, best_scores = detect(batch.images.to(device, non_blocking=on_gpu).permute(0, 3, 1, 2))
     # A non-blocking copy from a GPU lands in pinned memory, and is whole once the event has passed.
-    found = Detections(*(part[: len(sizes)].to("cpu", non_blocking=on_gpu) for part in found))
-    return _Launched(batch.frames, sizes, found, torch.cuda.current_stream(device).record_event() if on_gpu else None)
+    best_scores, *columns = (part[: len(sizes)].to("cpu", non_blocking=on_gpu) for part in (best_scores, *found))
+    arrived = torch.cuda.current_stream(device).record_event() if on_gpu else None
+    return _Launched(batch.frames, sizes, Detections(*columns), best_scores, arrived)

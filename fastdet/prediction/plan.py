@@ -8,26 +8,30 @@ from pathlib import Path
 from fastdet.data.files import name_key
 from fastdet.drawing import PICTURE_SUFFIXES
 from fastdet.errors import FastdetError
-from fastdet.prediction.sources import files_in
+from fastdet.prediction.sources import files_in, page_count
 from fastdet.prediction.video import is_video
 
 DETECTIONS_FILE = "detections.json"
 COCO_FILE = "coco_results.json"
 
 
-def plan_pictures(paths: Iterable[Path], out: Path) -> dict[Path, Path]:
-    """Each input file with its own name in `out`: its path below the folder given, numbered if that is taken."""
-    plan: dict[Path, Path] = {}
+def plan_pictures(paths: Iterable[Path], out: Path) -> dict[Path, list[Path]]:
+    """Each input file with its own name in `out`: its path below the folder given, numbered if that is taken.
+
+    An image with several pages gets a folder instead, with a picture for each.
+    """
+    plan: dict[Path, list[Path]] = {}
     taken: set[str] = set()
     clashes: Counter[Path] = Counter()
     for file, name in _inputs(paths):
         if file not in plan:
-            wanted = free = _writable(name)
+            pages = 1 if is_video(file) else page_count(file)
+            wanted = free = _writable(name) if pages == 1 else name.with_name(f"{name.name}.frames")
             while name_key(str(free)) in taken:
                 clashes[wanted] += 1
                 free = wanted.with_stem(f"{wanted.stem}-{clashes[wanted] + 1}")
             taken.add(name_key(str(free)))
-            plan[file] = out / free
+            plan[file] = [out / free] if pages == 1 else [out / free / f"{page}.png" for page in range(pages)]
     if not plan:
         raise FastdetError("There are no images or videos to predict on")
     return plan

@@ -3,23 +3,36 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from fastdet.errors import FastdetError
+from fastdet.data import Split
+from fastdet.errors import FastdetError, option_name
+from fastdet.models.detector import DEFAULT_MAX_DETECTIONS
+from fastdet.models.model_file import MAX_DETECTIONS_LIMIT
 from fastdet.ops import Detections
 
-MAX_DETECTIONS_LIMIT = 100_000  # outputs are padded to this many rows per image
+_DETECTIONS_PER_OBJECT = 2  # room for misses among the hits, and for somewhat more crowded images
 
 
 def detection_options(min_score: float, iou_threshold: float, max_detections: int) -> dict[str, Any]:
     """The user's thresholds, checked, as the keywords of `Detector.detect`."""
-    for name, value in (("min_score", min_score), ("iou_threshold", iou_threshold)):
-        if not 0 <= value <= 1:
-            raise FastdetError(f"{name} must be from 0 to 1, got {value}")
-    if not 1 <= max_detections <= MAX_DETECTIONS_LIMIT:
-        raise FastdetError(f"max_detections must be from 1 to {MAX_DETECTIONS_LIMIT:,}, got {max_detections}")
+    limits = {
+        "min_score": (min_score, 0, 1),
+        "iou_threshold": (iou_threshold, 0, 1),
+        "max_detections": (max_detections, 1, MAX_DETECTIONS_LIMIT),
+    }
+    for name, (value, low, high) in limits.items():
+        if not low <= value <= high:
+            raise FastdetError(f"{option_name(name)} must be from {low} to {high:,}, got {value}")
     return {"score_threshold": min_score, "iou_threshold": iou_threshold, "max_detections": max_detections}
+
+
+def max_detections_for(*splits: Split) -> int:
+    """A cap on the detections per image that does not hold back a good detector on these images."""
+    most_objects = max(int(np.diff(split.offsets).max(initial=0)) for split in splits)
+    return min(max(DEFAULT_MAX_DETECTIONS, _DETECTIONS_PER_OBJECT * most_objects), MAX_DETECTIONS_LIMIT)
 
 
 def clip_to_image(boxes: Tensor) -> Tensor:

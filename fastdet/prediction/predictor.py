@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastdet.errors import FastdetError
+from fastdet.errors import FastdetError, option_name
 from fastdet.hardware import autocast, choose_device, choose_dtype
 from fastdet.models import Detector, load_model
 from fastdet.models.detector import unwrap
+from fastdet.models.tensor_files import check_finite
 from fastdet.ops import Detections
 from fastdet.prediction.pipeline import detect_frames
 from fastdet.prediction.postprocess import detection_options
@@ -35,8 +36,9 @@ class Prediction:
     names: list[str]  # the labels' class names
     size: tuple[int, int]  # the image's width and height
     path: Path | None  # None for an array
-    frame: int | None  # in a video, from 0
+    frame: int | None  # in a video, an animation or a TIFF stack, from 0
     capped: bool  # whether `max_detections` was reached, so that objects may be missing
+    best_score: float  # the highest of all, also if it is below `min_score`
 
 
 class Predictor:
@@ -44,9 +46,9 @@ class Predictor:
 
     Args:
         model: a detector, wrapped or not, which is copied, or the path of a run folder or model file.
-        min_score: only detections that score above it are returned.
+        min_score: only detections that score above it are returned. Default: the model's, from its validation.
         iou_threshold: the overlap above which NMS drops the weaker of two boxes of a class.
-        max_detections: the most boxes for one image.
+        max_detections: the most boxes for one image. Default: the model's.
         device: "auto" takes the GPU if there is one.
         precision: "float32", "bfloat16" or "float16"; "auto" takes a half where the hardware has one.
         batch_size: images per step; by default it suits the device.
@@ -56,27 +58,30 @@ class Predictor:
         self,
         model: nn.Module | str | os.PathLike[str],
         *,
-        min_score: float = 0.5,
+        min_score: float | None = None,
         iou_threshold: float = 0.45,
-        max_detections: int = 200,
+        max_detections: int | None = None,
         device: str | torch.device = "auto",
         precision: str = "auto",
         batch_size: int | None = None,
     ) -> None:
         if batch_size is not None and batch_size < 1:
-            raise FastdetError(f"batch_size must be at least 1, got {batch_size}")
-        self._options = detection_options(min_score, iou_threshold, max_detections)
+            raise FastdetError(f"{option_name('batch_size')} must be at least 1, got {batch_size}")
         self.device = choose_device(device)
         self.dtype = choose_dtype(self.device, precision)
         self.batch_size = batch_size or _default_batch_size(self.device)
-        own_model = copy.deepcopy(unwrap(model)) if isinstance(model, nn.Module) else load_model(model)
+        own_model = own_copy(model)
+        self.min_score = own_model.min_score if min_score is None else min_score
+        self.max_detections = own_model.max_detections if max_detections is None else max_detections
+        self.iou_threshold = iou_threshold
+        self._options()
         self._model = _for_inference(own_model, self.device, self.dtype)
         self.classes = list(self._model.classes)
 
     def __call__(self, source: Source | Iterable[Source]) -> Any:
-        """A `Prediction` for one image; a list of them for a list, a batch, a folder or a video.
+        """A `Prediction` for one image; a list of them for a list, a batch, a folder or a file of many frames.
 
-        Arrays are `[H,W,3]` and tensors `[3,H,W]`, in RGB: uint8, or float in 0..1.
+        Arrays are `[H,W,3]` and tensors `[3,H,W]`, in RGB: uint8, uint16, or float in 0..1.
         """
         predictions = list(self.stream(source))
         return predictions[0] if is_one_image(source) else predictions
@@ -91,7 +96,7 @@ class Predictor:
     ) -> Generator[tuple[Frame, Prediction]]:
         """As `stream`, with each prediction's frame, whose `read()` gives the RGB pixels to draw on."""
         results = detect_frames(
-            frames_of(source, on_error),
+            frames_of(source, self._model.pixel_format, on_error),
             self._detect,
             input_size=self._model.input_size,
             batch_size=self.batch_size,
@@ -100,16 +105,24 @@ class Predictor:
         )
         # Early Python 3.12 keeps a closed generator's locals, and with them the decoding threads.
         with closing(results):
-            for frame, size, found in results:
+            for frame, size, found, best_score in results:
+                if best_score < 0:
+                    advice = "" if self.dtype != torch.float16 else f"; give {option_name('precision')} float32"
+                    raise FastdetError(f"The model's outputs for {frame.path or 'an image'} are not finite{advice}")
                 names = [self.classes[label] for label in found["labels"].tolist()]
-                capped = len(names) == self._options["max_detections"]
-                own = Prediction(**found, names=names, size=size, path=frame.path, frame=frame.number, capped=capped)
-                yield frame, own
+                fields: dict[str, Any] = {**found, "size": size, "path": frame.path, "frame": frame.number}
+                capped = len(names) == self.max_detections
+                yield frame, Prediction(**fields, names=names, capped=capped, best_score=best_score)
 
-    def _detect(self, images: Tensor) -> Detections:
+    def _options(self) -> dict[str, Any]:
+        return detection_options(self.min_score, self.iou_threshold, self.max_detections)
+
+    def _detect(self, images: Tensor) -> tuple[Detections, Tensor]:
         try:
             with torch.inference_mode(), autocast(self.device, self.dtype):
-                return self._model.detect(self._model(images), **self._options)
+                outputs = self._model(images)
+                best_scores = self._model.candidates(outputs)[1].nan_to_num(-1.0).amax(dim=(1, 2))
+                return self._model.detect(outputs, **self._options()), best_scores
         except torch.OutOfMemoryError as error:
             raise FastdetError(f"{self.device} has no room for {len(images)} images; lower the batch size") from error
 
@@ -122,6 +135,15 @@ def load(path: str | os.PathLike[str], **options: Any) -> Predictor:
         print(found.names, found.scores, found.boxes)
     """
     return Predictor(path, **options)
+
+
+def own_copy(model: nn.Module | str | os.PathLike[str]) -> Detector:
+    """The detector in a file or a module, to cast and move at will."""
+    if not isinstance(model, nn.Module):
+        return load_model(model)
+    detector = unwrap(model)
+    check_finite(detector.state_dict(), "The model")
+    return copy.deepcopy(detector)
 
 
 def _default_batch_size(device: torch.device) -> int:

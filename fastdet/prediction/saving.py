@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 
 from tqdm import tqdm
@@ -29,13 +30,19 @@ class PredictionReport:
     """What `predict_files` did."""
 
     detections_path: Path
-    images: int = 0  # video frames count too
+    images: int = 0
+    frames: dict[Path, int] = field(default_factory=dict)  # of each video, animation and TIFF stack
     detections: int = 0
+    best_score: float = 0.0  # the highest of all, also if it is below `min_score`
     capped: dict[Path, int] = field(default_factory=dict)  # files that reached `max_detections`, and in how many frames
     failures: list[FastdetError] = field(default_factory=list)  # one per file that could not be read
 
     def count(self, prediction: Prediction) -> None:
-        self.images += 1
+        if prediction.frame is None or prediction.path is None:
+            self.images += 1
+        else:
+            self.frames[prediction.path] = prediction.frame + 1
+        self.best_score = max(self.best_score, prediction.best_score)
         self.detections += len(prediction.names)
         if prediction.capped and prediction.path:
             self.capped[prediction.path] = self.capped.get(prediction.path, 0) + 1
@@ -64,10 +71,10 @@ def predict_files(
     videos = {file: video_facts(file) for file in plan if is_video(file)}
     writers: dict[Path, Callable[[Prediction], Iterable[Row]]] = {out / DETECTIONS_FILE: detection_rows}
     if coco or ids_from is not None:
-        if videos:
-            raise FastdetError(f"COCO results are for images, but {next(iter(videos))} is a video")
+        if sequences := [file for file, pictures_of_it in plan.items() if file in videos or len(pictures_of_it) > 1]:
+            raise FastdetError(f"COCO results are for images, but {sequences[0]} is a video or has several pages")
         writers[out / COCO_FILE] = _coco_writer(images, predictor.classes, ids_from, format)
-    outputs = [*writers, *(plan.values() if pictures else ())]
+    outputs = [*writers, *(chain(*plan.values()) if pictures else ())]
     check_outputs(outputs, plan, overwrite)
     for folder in sorted({output.parent for output in outputs}):
         try:
@@ -78,7 +85,7 @@ def predict_files(
     report = PredictionReport(out / DETECTIONS_FILE)
     with ExitStack() as stack:
         lists = [(stack.enter_context(json_list(path)), rows) for path, rows in writers.items()]
-        total = len(images) + sum(video.frames for video in videos.values())
+        total = sum(len(plan[file]) for file in images) + sum(video.frames for video in videos.values())
         bar = stack.enter_context(tqdm(desc="Predicting", total=total, unit=" images", leave=False, disable=None))
 
         def results(files: list[Path]) -> Results:
@@ -92,7 +99,9 @@ def predict_files(
         if pictures:
             _save_pictures(results(images), plan, predictor.classes)
             for file, video in videos.items():
-                write_video((_draw(*result, predictor.classes) for result in results([file])), plan[file], video.rate)
+                write_video(
+                    (_draw(*result, predictor.classes) for result in results([file])), plan[file][0], video.rate
+                )
         else:
             deque(results([*images, *videos]), maxlen=0)
     return report
@@ -102,12 +111,12 @@ def _draw(frame: Frame, prediction: Prediction, classes: list[str]) -> Pixels:
     return draw_boxes(frame.read(), prediction.boxes, prediction.labels, classes, prediction.scores)
 
 
-def _save_pictures(results: Results, plan: dict[Path, Path], classes: list[str]) -> None:
+def _save_pictures(results: Results, plan: dict[Path, list[Path]], classes: list[str]) -> None:
     """Each thread decodes its image again: holding whole photos for a GPU's batches would take gigabytes."""
 
     def save(frame: Frame, prediction: Prediction) -> None:
         assert frame.path is not None
-        save_picture(_draw(frame, prediction, classes), plan[frame.path])
+        save_picture(_draw(frame, prediction, classes), plan[frame.path][frame.number or 0])
 
     with thread_pool() as pool:
         for saved in ahead((pool.submit(save, *result) for result in results), 8 * thread_count()):

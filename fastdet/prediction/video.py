@@ -12,12 +12,14 @@ from fastdet.data.images.decoding import Pixels
 from fastdet.data.own_files import mark_as_own
 from fastdet.errors import FastdetError
 from fastdet.files import atomic_write
+from fastdet.prediction.containers import is_cut_short
 
 # These containers state their number of frames; for the others OpenCV estimates it.
-_COUNTED_SUFFIXES = frozenset({".avi", ".m4v", ".mov", ".mp4"})
-VIDEO_SUFFIXES = _COUNTED_SUFFIXES | {".mkv", ".mpeg", ".mpg", ".webm", ".wmv"}
+_COUNTED_SUFFIXES = frozenset({".3gp", ".avi", ".m4v", ".mov", ".mp4"})
+VIDEO_SUFFIXES = _COUNTED_SUFFIXES | {".m2ts", ".mkv", ".mpeg", ".mpg", ".mts", ".webm", ".wmv"}
 # A clip that was trimmed without re-encoding counts a few frames that it never shows.
 _WHOLE_SHARE = 0.9
+_FRAMES_TRIED_AFTER_THE_END = 100
 _FALLBACK_RATE = 25.0
 _HIGHEST_RATE = 1000  # above it, a file gave the rate of its clock and not of its frames
 
@@ -69,10 +71,16 @@ def read_video(path: Path) -> Iterator[Pixels]:
         while (frame := capture.read()[1]) is not None:
             count += 1
             yield cast(Pixels, cv2.cvtColor(frame, cv2.COLOR_BGR2RGB))
+        # OpenCV answers a damaged frame as it does the end.
+        is_damaged = any(capture.grab() for _ in range(_FRAMES_TRIED_AFTER_THE_END))
     if count == 0:
         raise FastdetError(f"{path}: is not a readable video")
+    if is_damaged:
+        raise FastdetError(f"{path}: is damaged after its first {count:,} frames; the later ones were not read")
     if count < _WHOLE_SHARE * (declared := video_facts(path).frames):
         raise FastdetError(f"{path}: only {count} of its {declared} frames can be read")
+    if is_cut_short(path):
+        raise FastdetError(f"{path}: is cut short after {count:,} frames")
 
 
 def write_video(pictures: Iterator[Pixels], path: Path, rate: float) -> None:

@@ -15,7 +15,8 @@ __all__ = ["Settings", "TrainingResult", "train"]
 def train(data: str | os.PathLike[str], out: str | os.PathLike[str], **settings: Any) -> TrainingResult:
     """Train a detector on the data set at `data`, and keep the run in the folder `out`.
 
-    `settings` are the fields of `Settings`. Ctrl-C saves the state and raises `KeyboardInterrupt`.
+    `settings` are the fields of `Settings`. Ctrl-C saves the state and raises `KeyboardInterrupt`; SIGTERM does too,
+    but raises `SystemExit`.
 
     Example:
         result = fastdet.train("VOCdevkit", "runs/voc", backbone="resnet18.a1_in1k", minutes=10)
@@ -28,4 +29,5 @@ def train(data: str | os.PathLike[str], out: str | os.PathLike[str], **settings:
     checked = Settings(**settings)
     from fastdet.training.setup import run_training
 
-    return run_training(data, out, checked, started)
+    given = {name for name, value in settings.items() if value is not None}
+    return run_training(data, out, checked, given, started)

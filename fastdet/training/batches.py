@@ -1,8 +1,13 @@
 """Which images each step sees, and their way to the device."""
 
+import ctypes
 import itertools
+import multiprocessing
+import os
 import signal
+import sys
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,10 +18,12 @@ from torch.utils.data import DataLoader, Dataset
 from fastdet.data import DetectionDataset, collate
 from fastdet.errors import FastdetError
 from fastdet.training.distributed import ProcessGroup
+from fastdet.training.interrupts import TERMINATION_SIGNALS
 from fastdet.training.settings import Settings
 
 Batch = tuple[Tensor, Tensor, Tensor]
 Key = int | tuple[int, int]
+_Loaded = tuple[Batch | None, dict[int, str]]
 
 _MOST_WORKERS = 16
 _CORES_PER_CPU_WORKER = 12  # one worker keeps up with about this many cores of convolutions
@@ -50,42 +57,76 @@ def worker_count(settings: Settings, group: ProcessGroup) -> int:
 
 
 class BatchLoader:
-    """Loads each list of keys as one batch on `device`. Its workers live as long as it does."""
+    """Loads each list of keys as one batch on `device`. Its workers live until it is closed.
+
+    An image that cannot be read is noted in `failures`, by position. Up to `substitutes` later ones are tried in
+    its place; failing that, the batch goes without it. A batch without any image is None.
+    """
 
     def __init__(
-        self, dataset: DetectionDataset, keys: Iterable[list[Key]], workers: int, device: torch.device
+        self,
+        dataset: DetectionDataset,
+        keys: Iterable[list[Key]],
+        workers: int,
+        device: torch.device,
+        substitutes: int = 0,
     ) -> None:
         self._device = device
-        self._loader = DataLoader(
-            _Batches(dataset),
+        self.failures: dict[int, str] = {}
+        # Any other way to start workers runs the user's script again in each, and Python 3.14 defaults to one.
+        context = multiprocessing.get_context("fork" if sys.platform == "linux" else None)
+        self._is_closed = context.RawValue(ctypes.c_bool)
+        self._loader: Iterable[_Loaded] = DataLoader(
+            _Batches(dataset, substitutes),
             batch_size=None,
             sampler=keys,
             num_workers=workers,
             pin_memory=device.type == "cuda",
             persistent_workers=workers > 0,
-            worker_init_fn=_ignore_interrupts,
+            worker_init_fn=partial(_outlast_signals, self._is_closed),
+            multiprocessing_context=context if workers else None,
             generator=torch.Generator(),  # leaves the global generator alone
         )
 
-    def __iter__(self) -> Iterator[Batch]:
-        for batch in self._loader:
-            if isinstance(batch, str):
-                raise FastdetError(batch)
-            images, boxes, labels = (tensor.to(self._device, non_blocking=True) for tensor in batch)
-            yield images, boxes, labels
+    def __iter__(self) -> Iterator[Batch | None]:
+        for batch, failures in self._loader:
+            self.failures |= failures
+            if batch is None:
+                yield None
+            else:
+                images, boxes, labels = (tensor.to(self._device, non_blocking=True) for tensor in batch)
+                yield images, boxes, labels
+
+    def close(self) -> None:
+        self._is_closed.value = True
+        self._loader = ()
 
 
-class _Batches(Dataset[Batch | str]):
-    def __init__(self, dataset: DetectionDataset) -> None:
-        self._dataset = dataset
+class _Batches(Dataset[_Loaded]):
+    def __init__(self, dataset: DetectionDataset, substitutes: int) -> None:
+        self._dataset, self._tries = dataset, 1 + substitutes
 
-    def __getitem__(self, keys: Any) -> Batch | str:
-        try:
-            return collate([self._dataset[key] for key in keys])
-        except FastdetError as error:
-            return str(error)  # raised in a worker, it would come back wrapped in a traceback
+    def __getitem__(self, keys: Any) -> _Loaded:
+        samples, failures = [], {}
+        for key in keys:
+            number, first = key if isinstance(key, tuple) else (0, key)
+            for index in range(first, first + self._tries):
+                position = index % len(self._dataset)
+                try:
+                    samples.append(self._dataset[number, position])
+                    break
+                except FastdetError as error:  # raised in a worker, it would come back wrapped in a traceback
+                    failures[position] = str(error)
+        return collate(samples) if samples else None, failures
 
 
-def _ignore_interrupts(_worker: int) -> None:
-    """Ctrl-C reaches the workers too, but the last step still needs its batch."""
+def _outlast_signals(is_closed: ctypes.c_bool, _worker: int) -> None:
+    """Ctrl-C and a scheduler's SIGTERM reach the workers too, but the last step still needs its batch."""
+
+    def exit_if_closed(*_: object) -> None:
+        if is_closed.value:  # then it is Python's own way to end a worker
+            os._exit(0)
+
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for number in TERMINATION_SIGNALS:
+        signal.signal(number, exit_if_closed)

@@ -1,7 +1,5 @@
-"""A run's training and validation images, and how it knows them again."""
+"""A run's training and validation images."""
 
-import hashlib
-import json
 import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
@@ -9,9 +7,10 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from fastdet.data import Split, read_dataset
-from fastdet.data.files import name_key
 from fastdet.evaluation.held_out import image_keys, same_images, unseen_images
 from fastdet.models.model_file import read_notes
+from fastdet.models.tensor_files import TensorFile
+from fastdet.training.data_identity import difference
 from fastdet.training.reporter import Reporter
 from fastdet.training.settings import Settings
 
@@ -30,30 +29,30 @@ class RunData(NamedTuple):
     def counts(self) -> list[int]:
         return [len(self.train), len(self.val)]
 
-    def fingerprint(self) -> str:
-        """Covers what must stay for a run's scores to compare: each split's images, and the validation objects.
 
-        The set may move, and training labels may be corrected.
-        """
-        train, val = self.train, self.val
-        names = [[name_key(os.path.basename(own.paths[index])) for index in range(len(own))] for own in (train, val)]
-        digest = hashlib.sha256(json.dumps(names).encode())
-        for column in (val.offsets, val.labels, val.ignore, np.rint(val.boxes)):
-            digest.update(column.astype("<i8").tobytes())
-        return digest.hexdigest()
+def evenly_spread(split: Split, count: int) -> Split:
+    """At most `count` of the images."""
+    count = min(count, len(split))
+    return split.subset(np.arange(count) * len(split) // count)
 
 
 def read_run_data(
-    path: str | os.PathLike[str], settings: Settings, resumed: Mapping[str, Any] | None, reporter: Reporter
+    path: str | os.PathLike[str], settings: Settings, resumed: TensorFile | None, reporter: Reporter
 ) -> RunData:
-    """`resumed` is the description of the state that the run goes on from."""
+    """`resumed` is the state that the run goes on from."""
     dataset = read_dataset(path, format=settings.format, train_split=settings.train_split, seed=settings.seed)
     earlier: Mapping[str, Any] = {}
-    if settings.weights is not None:  # a resumed run has its own record, and the weights may be gone
-        earlier = read_notes(settings.weights) if resumed is None else resumed
+    if resumed is not None:  # it has its own record, and the weights may be gone
+        earlier = resumed.description or {}
+    elif settings.weights is not None:
+        earlier = read_notes(settings.weights)
     held_out, trained_on = earlier.get("held_out", []), earlier.get("trained_on", [])
     choose = unseen_images(held_out, trained_on) if resumed is None else same_images(held_out)
     train, val, note = dataset.for_training(choose if held_out else None)
+    if resumed is not None and held_out:
+        classes = earlier["model"]["classes"]
+        if difference(resumed, train.with_classes(classes), val.with_classes(classes)):
+            train, val, note = dataset.for_training()  # images were saved anew, but the seed may still find them
     reporter.say(str(dataset.totals))
     for problem in dataset.problems[:_PROBLEMS_SHOWN]:
         reporter.say(str(problem))

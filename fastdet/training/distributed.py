@@ -49,23 +49,26 @@ class ProcessGroup:
             for tensor in tensors:
                 dist.broadcast(tensor, 0)
 
+    def gather(self, text: str) -> list[str]:
+        """Every process's text, by rank. It travels as numbers, because torch's object collectives unpickle."""
+        own = list(os.fsencode(text))
+        (length,) = self.max(len(own))
+        if self.world_size == 1 or not length:
+            return [text] * self.world_size
+        texts = torch.zeros(self.world_size, int(length), dtype=torch.uint8)
+        texts[self.rank, : len(own)] = torch.tensor(own, dtype=torch.uint8)
+        return [os.fsdecode(bytes(row).rstrip(b"\0")) for row in self.sum(texts).tolist()]
+
     @contextmanager
     def shared_errors(self) -> Iterator[None]:
         """If the block raises a `FastdetError` in any process, it does in all, so that none waits for the others."""
         try:
             yield
         except FastdetError as error:
-            self._share(str(error))
+            self.gather(str(error))
             raise
-        if message := self._share(""):
+        if message := max(self.gather("")):
             raise FastdetError(message)
-
-    def _share(self, message: str) -> str:
-        """The message of the last process that has one, sent as numbers because torch's object collectives unpickle."""
-        (sender,) = self.max(self.rank if message else -1)
-        own = os.fsencode(message) if self.rank == sender else b""
-        (length,) = self.max(len(own))
-        return os.fsdecode(bytes(map(int, self.max(*own.ljust(int(length), b"\0"))))) if length else ""
 
 
 def is_alone() -> bool:

@@ -29,3 +29,11 @@ class TrainingResult:
     ap50: float
     seconds: float
     history: list[Epoch]
+    min_score: float  # the model's threshold for prediction
+    f1: float | None  # at that threshold and IoU 0.5; None if the model hit nothing
+    best_epoch_share: float  # under 1 if the time ran out within that epoch
+    left_out: list[str]  # each image that this session could not read, with the cause
+
+
+def epoch_name(number: int, share: float) -> str:
+    return str(number) if share >= 1 else f"{number} ({min(max(share, 0.01), 0.99):.0%} of it)"

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from fastdet.errors import FastdetError
+from fastdet.errors import FastdetError, option_name, option_with_value
 from fastdet.models import Detector, load_model
 from fastdet.models.darknet import is_body, read_body
 from fastdet.models.model_file import ARCHITECTURES, NotADetectorError
@@ -47,17 +47,19 @@ def _from_detector(model: Detector, settings: Settings, classes: Sequence[str]) 
     elif settings.backbone is not None and not (
         is_body(settings.backbone) and read_body(settings.backbone) == backbone
     ):
-        raise FastdetError(f"{settings.weights} has a body of its own, but backbone={settings.backbone} was asked for")
+        wanted = option_with_value("backbone", settings.backbone)
+        raise FastdetError(f"{settings.weights} has a body of its own, but {wanted} was asked for")
     for name, value in own.items():
         if (asked := getattr(settings, name)) not in (None, value):
-            raise FastdetError(f"{settings.weights} has {name}={value}, but {name}={asked} was asked for")
+            has, wanted = option_with_value(name, value), option_with_value(name, asked)
+            raise FastdetError(f"{settings.weights} has {has}, but {wanted} was asked for")
     return InitialModel(model.with_classes(classes), replace(settings, **own), True, True)
 
 
 def _yolo_options(settings: Settings, architecture: str) -> dict[str, Any]:
-    options = {name: value for name, value in settings.given().items() if name in _YOLO_SETTINGS}
+    options = {name: value for name in _YOLO_SETTINGS if (value := getattr(settings, name)) is not None}
     if options and architecture != "yolov1":
-        raise FastdetError(f"{', '.join(options)}: only for --model yolov1")
+        raise FastdetError(f"{', '.join(map(option_name, options))}: only for --model yolov1")
     return options
 
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections import defaultdict
+from itertools import chain
 from typing import Any
 
 import torch
@@ -96,11 +97,8 @@ class Learner:
         return tensors, self._scaler.state_dict()
 
     def load_state(self, tensors: dict[str, Tensor], scaler: dict[str, Any]) -> None:
-        parts: dict[str, dict[str, Tensor]] = defaultdict(dict)
-        for full_name, tensor in tensors.items():
-            part, name = full_name.split("/")
-            parts[part][name] = tensor
-        self.model.load_state_dict(parts["model"])
+        """The rest of a `state`, whose `model` part the model already has."""
+        parts = state_parts(tensors)
         if self.result is not self.model:
             self.result.load_state_dict(parts["average"])
         for name, parameter in self.model.named_parameters():
@@ -110,6 +108,14 @@ class Learner:
                 self._optimizer.state[parameter][key] = place.copy_(tensor)
         if scaler:
             self._scaler.load_state_dict(scaler)
+
+
+def state_parts(tensors: dict[str, Tensor]) -> dict[str, dict[str, Tensor]]:
+    parts: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for full_name, tensor in tensors.items():
+        part, _, name = full_name.partition("/")
+        parts[part][name] = tensor
+    return parts
 
 
 def _changing_tensors(model: Detector) -> list[Tensor]:
@@ -126,5 +132,9 @@ def _make_optimizer(model: Detector, settings: Settings, is_fused: bool) -> torc
     groups = [{"params": own, "rate_share": share, "weight_decay": decay} for (share, decay), own in members.items()]
     momentum = float(settings.momentum or 0)
     if settings.optimizer == "sgd":
-        return torch.optim.SGD(groups, momentum=momentum, fused=is_fused)
+        optimizer = torch.optim.SGD(groups, momentum=momentum, fused=is_fused)
+        # The fused kernel allocates these in its first step, and leaves them unset if the loss scaler skips that step.
+        for parameter in chain(*members.values()) if momentum else ():
+            optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+        return optimizer
     return torch.optim.AdamW(groups, betas=(momentum, 0.99), fused=is_fused)

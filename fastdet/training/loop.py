@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Generator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import asdict
 from typing import Any
 
@@ -13,15 +13,19 @@ import torch
 from fastdet.data import DetectionDataset, Split
 from fastdet.errors import FastdetError
 from fastdet.models import save_model
+from fastdet.models.detector import DEFAULT_MIN_SCORE
 from fastdet.models.model_file import describe
 from fastdet.models.tensor_files import write_tensors
+from fastdet.training.bad_images import BadImages, TooManyBadImagesError, most_bad_images
 from fastdet.training.batches import Batch, BatchLoader, training_keys, worker_count
 from fastdet.training.curves import plot_curves
-from fastdet.training.data import RunData
+from fastdet.training.data import RunData, evenly_spread
+from fastdet.training.data_identity import identity
 from fastdet.training.distributed import ProcessGroup
 from fastdet.training.history import Epoch, TrainingResult
+from fastdet.training.interrupts import TERMINATION_SIGNALS, deferred_signals, exit_for
 from fastdet.training.learner import Learner
-from fastdet.training.pacing import PeriodicTask, deferred_interrupt, timed_progress
+from fastdet.training.pacing import PeriodicTask, timed_progress
 from fastdet.training.position import Position
 from fastdet.training.recipes import AUGMENTATIONS, rate_factor
 from fastdet.training.reporter import Reporter
@@ -59,10 +63,12 @@ class Loop:
         self._train, self._val = data.train, data.val
         self._settings, self._run, self._group, self._reporter = settings, run, group, reporter
         self._batch_size = settings.batch_size or 1
-        self._steps_per_epoch = math.ceil(len(self._train) / self._batch_size)
-        self._workers, self._fingerprint = worker_count(settings, group), data.fingerprint()
+        self._steps_per_epoch = position.steps_per_epoch
+        self._workers, self._identity = worker_count(settings, group), identity(data.train, data.val)
+        self._bad_images = BadImages("training", len(data.train), group, reporter)
+        self._loaders = ExitStack()
         # Before a run's first validation, a model in its folder is an earlier run's.
-        self._best = None if position.validation_images is None else run.best_scores()
+        self._best = run.best_scores() if position.history else None
         self._is_replacing, self._has_taken_over = settings.overwrite and bool(run.files()), False
         self._validator: Validator | None = None
         self._unread_losses: list[torch.Tensor] = []
@@ -77,29 +83,47 @@ class Loop:
         """Train; `started` is the monotonic time at which this session began."""
         at = self._at
         self._advance(0.0)
-        if at.progress == 1 and not at.epoch_steps:
+        if self._is_finished():
             self._reporter.say("This run has finished. More --epochs or --minutes would extend it.")
             return self._result()
         self._origin = started - at.seconds
-        with deferred_interrupt() as self._interrupt, closing(self._reporter), closing(self._batches()) as batches:
+        with deferred_signals() as self._stop_request, closing(self._reporter), self._loaders:
             self._tick()
-            while True:
-                is_interrupted = self._step(next(batches))
-                if not self._is_replacing:  # a run that is being replaced stays whole until there is something to save
-                    self._take_over()
-                if at.progress == 1 or at.step % self._steps_per_epoch == 0:
-                    self._end_epoch()
-                if at.progress == 1 or is_interrupted:
-                    break
-                self._run_due_tasks()
-            self._read_losses()
+            try:
+                self._take_steps()
+            except TooManyBadImagesError:
+                if self._has_taken_over:
+                    self._save_everything()
+                raise
             self._save_everything()
-        if at.progress < 1:
+        if not self._is_finished():
             self._reporter.say(f"Stopped at step {at.step:,}. Go on from there with --resume.")
             if self._best is None and self._run.model.exists():
                 self._reporter.say(f"Until the first epoch ends, {self._run.model} remains the earlier model.")
-            raise KeyboardInterrupt
+        if not self._is_finished() or self._stop_signal in TERMINATION_SIGNALS:
+            raise exit_for(self._stop_signal)
         return self._result()
+
+    def _take_steps(self) -> None:
+        """Until the schedule ends or a signal asks to stop."""
+        at = self._at
+        if at.epoch_steps and self._is_epoch_over():  # an earlier session stopped in its validation
+            self._end_epoch()
+        with closing(self._batches()) as batches:
+            while at.progress < 1 and not self._stop_signal:
+                self._step(next(batches))
+                if not self._is_replacing:  # a run that is being replaced stays whole until there is something to save
+                    self._take_over()
+                if self._is_epoch_over():
+                    self._end_epoch()
+                if at.progress < 1 and not self._stop_signal:
+                    self._run_due_tasks()
+
+    def _is_finished(self) -> bool:
+        return self._at.progress == 1 and not self._at.epoch_steps
+
+    def _is_epoch_over(self) -> bool:
+        return self._at.progress == 1 or self._at.step % self._steps_per_epoch == 0
 
     def _take_over(self) -> None:
         """Make the first change to the folder. This waits for a step, so that a run that cannot start makes none."""
@@ -109,13 +133,20 @@ class Loop:
 
     def _batches(self) -> Generator[Batch]:
         settings, group = self._settings, self._group
-        size, augmentation = self._learner.model.input_size, AUGMENTATIONS[settings.augmentation]
+        model, augmentation = self._learner.model, AUGMENTATIONS[settings.augmentation]
         keys = training_keys(len(self._train), self._batch_size, settings.seed, self._at.step, group)
-        dataset = DetectionDataset(self._train, size, augmentation, settings.seed)
-        yield from BatchLoader(dataset, keys, self._workers, group.device)
+        dataset = DetectionDataset(self._train, model.input_size, augmentation, settings.seed, model.pixel_format)
+        with closing(
+            BatchLoader(dataset, keys, self._workers, group.device, most_bad_images(len(self._train)))
+        ) as loader:
+            for batch in loader:
+                self._bad_images.add(loader.failures)
+                loader.failures.clear()
+                assert batch is not None  # or else there were too many
+                yield batch
 
-    def _step(self, batch: Batch) -> bool:
-        """Take one step and advance the schedule. Returns whether the user has pressed Ctrl-C."""
+    def _step(self, batch: Batch) -> None:
+        """Take one step and advance the schedule."""
         at, settings = self._at, self._settings
         self._seed_step()
         at.learning_rate = (settings.learning_rate or 0.0) * rate_factor(settings, at.progress)
@@ -132,7 +163,6 @@ class Loop:
         self._step_seconds += (spent - self._step_seconds) / max(self._steps_timed - 1, 1)  # the first one warms up
         self._advance(spent)
         self._reporter.show_progress(at.progress, len(at.history) + 1)
-        return self._is_interrupted
 
     def _advance(self, spent: float) -> None:
         at, epochs = self._at, self._settings.epochs
@@ -152,10 +182,10 @@ class Loop:
         """Agree with the group on the time and on stopping. Returns the seconds since the last tick."""
         before = self._at.seconds
         closing_seconds = 1.5 * self._saving.seconds + self._plotting.seconds + _EXIT_SECONDS
-        self._at.seconds, self._closing_seconds, is_interrupted = self._group.max(
-            time.monotonic() - self._origin, closing_seconds, self._interrupt.is_set()
+        self._at.seconds, self._closing_seconds, stop_signal = self._group.max(
+            time.monotonic() - self._origin, closing_seconds, self._stop_request.signal
         )
-        self._is_interrupted = bool(is_interrupted)
+        self._stop_signal = int(stop_signal)
         return self._at.seconds - before
 
     @property
@@ -193,24 +223,29 @@ class Loop:
         at = self._at
         self._read_losses()
         loss = float(self._group.sum(torch.tensor(at.epoch_loss))) / (self._group.world_size * at.epoch_steps)
-        number = len(at.history) + 1
+        number, share = len(at.history) + 1, at.epoch_steps / self._steps_per_epoch
         is_due = at.progress == 1 or self._is_validation_due(number)
         if is_due and self._seconds_left() < self._seconds_per_validation(len(self._val)) and self._steps_timed > 1:
             at.progress = 1.0  # there is no time for two
         val_loss = ap = ap50 = None
         is_best, validation_seconds = False, 0.0
         if is_due:
-            val_loss, ap, ap50 = self._validate()
+            if (validation := self._validate()) is None:  # a scheduler waits only seconds for the state
+                self._tick()
+                return
+            val_loss, ap, ap50, best_f1 = validation
             is_best = self._best is None or ap >= self._best["ap"]
             if is_best:
-                self._best = {"epoch": number, "ap": ap, "ap50": ap50}
+                f1, min_score = best_f1 or (None, DEFAULT_MIN_SCORE)
+                self._best = {"epoch": number, "epoch_share": share, "ap": ap, "ap50": ap50}
+                self._best |= {"f1": f1, "min_score": min_score}
                 self._save_model(self._best)
             validation_seconds = at.validation_seconds = self._tick()
         speed = at.epoch_steps * self._batch_size / at.epoch_seconds
         row = Epoch(number, loss, val_loss, at.learning_rate, ap, ap50, at.epoch_seconds + validation_seconds, speed)
         at.history.append(row)
         at.epoch_steps, at.epoch_loss, at.epoch_seconds = 0, 0.0, 0.0
-        self._reporter.show_epoch(row, is_best)
+        self._reporter.show_epoch(row, share, is_best)
 
     def _is_validation_due(self, epoch: int) -> bool:
         at, settings = self._at, self._settings
@@ -221,15 +256,19 @@ class Loop:
         trained = (at.step - at.validated_at_step) * self._batch_size
         return trained >= _TRAINED_PER_VALIDATED_IMAGE * (at.validation_images or 0)
 
-    def _validate(self) -> Validation:
+    def _validate(self) -> Validation | None:
         learner, settings = self._learner, self._settings
         if self._validator is None:
-            batch_size = math.ceil(self._batch_size / self._group.world_size)
-            size = learner.model.input_size
-            self._validator = Validator(self._affordable_validation(), size, batch_size, self._workers, self._group)
+            split, batch_size = self._affordable_validation(), math.ceil(self._batch_size / self._group.world_size)
+            self._validator = Validator(split, learner.model, batch_size, self._workers, self._group, self._reporter)
+            self._loaders.callback(self._validator.close)
         self._check_weights()
         weight = settings.localization_weight
-        validation = self._validator(learner.result, learner.dtype, 1.0 if weight is None else weight)
+        validation = self._validator(
+            learner.result, learner.dtype, 1.0 if weight is None else weight, self._stop_request
+        )
+        if validation is None:
+            return None
         if not math.isfinite(validation.loss):
             raise self._diverged("The validation loss")
         self._at.validated_at_step = self._at.step
@@ -239,13 +278,13 @@ class Loop:
         """All validation images, or in a run too short for those, an evenly spread part of them."""
         at, count = self._at, len(self._val)
         if at.validation_images is None:
-            affordable = _MOST_TIME_PER_VALIDATION * self._budget / self._seconds_per_validation(1)
+            affordable = _MOST_TIME_PER_VALIDATION * self._budget / max(self._seconds_per_validation(1), 1e-9)
             at.validation_images = int(min(count, max(affordable, self._batch_size)))
             if at.validation_images < count:
                 self._reporter.say(
                     f"To keep to the time, validation uses {at.validation_images:,} of {count:,} images."
                 )
-        return self._val.subset(np.arange(at.validation_images) * count // at.validation_images)
+        return evenly_spread(self._val, at.validation_images)
 
     def _check_weights(self) -> None:
         if not self._learner.is_finite():
@@ -266,13 +305,15 @@ class Loop:
         if self._group.is_main:
             settings = self._settings
             division = {"seed": settings.seed, "train_split": settings.train_split} | self._data.image_keys
+            self._learner.result.min_score = scores["min_score"]
             save_model(self._learner.result, self._run.model, scores | division)
 
     def _save_everything(self) -> None:
+        self._read_losses()
         if self._group.is_main:
             # A finished state is written last, as it promises that the rest is there; an interrupted one first.
             tasks = [self._logging, self._plotting, self._saving]
-            for task in tasks if self._at.progress == 1 else reversed(tasks):
+            for task in tasks if self._is_finished() else reversed(tasks):
                 task.run()
         self._tick()  # nobody returns before the files exist
 
@@ -286,15 +327,26 @@ class Loop:
             "position": asdict(self._at),
             "scaler": scaler,
             "images": self._data.counts(),
-            "fingerprint": self._fingerprint,
             "minutes": self._settings.minutes,
             **self._data.image_keys,
         }
-        write_tensors(self._run.state, tensors, description)
+        write_tensors(self._run.state, tensors | self._identity, description)
 
     def _result(self) -> TrainingResult:
         best, at = self._best, self._at
         if best is None:
             raise FastdetError(f"{self._run.model} is missing. More --epochs or --minutes would write a new one.")
-        classes = self._learner.model.classes
-        return TrainingResult(self._run.model, classes, best["epoch"], best["ap"], best["ap50"], at.seconds, at.history)
+        bad_images = [self._bad_images, *([self._validator.bad_images] if self._validator else [])]
+        return TrainingResult(
+            self._run.model,
+            self._learner.model.classes,
+            best["epoch"],
+            best["ap"],
+            best["ap50"],
+            at.seconds,
+            at.history,
+            min_score=best.get("min_score", DEFAULT_MIN_SCORE),  # a model in format 1 has none of these three
+            f1=best.get("f1"),
+            best_epoch_share=best.get("epoch_share", 1.0),
+            left_out=[message for own in bad_images for message in own.messages.values()],
+        )

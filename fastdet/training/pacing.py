@@ -1,11 +1,8 @@
 """Keeping a run to its time, and its bookkeeping to a small share of that time."""
 
 import math
-import signal
-import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 
 class PeriodicTask:
@@ -38,23 +35,3 @@ def timed_progress(progress: float, spent: float, left: float) -> float:
     back, however the estimate of `left` changes.
     """
     return 1.0 if left <= 0 else progress + (1 - progress) * spent / (spent + left)
-
-
-@contextmanager
-def deferred_interrupt() -> Iterator[threading.Event]:
-    """Turn the first Ctrl-C into an event, so that the step can end and be saved. A second one stops at once."""
-    pressed = threading.Event()
-    usual = signal.default_int_handler
-    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGINT) is not usual:
-        yield pressed
-        return
-
-    def defer(*_: object) -> None:
-        pressed.set()
-        signal.signal(signal.SIGINT, usual)
-
-    signal.signal(signal.SIGINT, defer)
-    try:
-        yield pressed
-    finally:
-        signal.signal(signal.SIGINT, usual)

@@ -8,6 +8,7 @@ from fastdet.training.history import Epoch
 
 @dataclass
 class Position:
+    steps_per_epoch: int  # settled at the start, so that removing an image moves no epoch's end
     step: int = 0
     progress: float = 0.0  # of the schedule, 0..1
     seconds: float = 0.0  # over all sessions

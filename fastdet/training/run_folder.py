@@ -3,13 +3,13 @@
 import csv
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import asdict, astuple, fields, replace
 from pathlib import Path
 from typing import Any
 
-from fastdet.errors import FastdetError
+from fastdet.errors import FastdetError, option_with_value
 from fastdet.files import atomic_write, remove_partial_writes
 from fastdet.models.model_file import MODEL_FILE_NAME, read_notes
 from fastdet.models.tensor_files import TensorFile, read_tensors
@@ -46,8 +46,11 @@ class RunFolder:
         """Those of a run's files that exist."""
         return [path for path in (self.state, self.model, self.log, self.curves, self.settings) if path.exists()]
 
-    def settings_for(self, asked: Settings) -> Settings:
-        """The settings to train with: `asked`, or when resuming, the saved ones. Refuses to harm an existing run."""
+    def settings_for(self, asked: Settings, given: Collection[str]) -> Settings:
+        """The settings to train with: `asked`, or when resuming, the saved ones. Refuses to harm an existing run.
+
+        `given` names those that the user set, be it to their defaults.
+        """
         if not (files := self.files()):
             return asked
         if not self._is_a_run():
@@ -63,9 +66,13 @@ class RunFolder:
                 "another folder."
             )
         saved = self._saved_settings()
-        changes = {name: value for name, value in asked.given().items() if value != getattr(saved, name)}
+        changes = {
+            name: value for name, value in asdict(asked).items() if name in given and value != getattr(saved, name)
+        }
         if fixed := [name for name in changes if name not in _OF_THIS_CALL + _CHANGEABLE]:
-            differences = ", ".join(f"{name}={getattr(saved, name)} (not {changes[name]})" for name in fixed)
+            differences = ", ".join(
+                f"{option_with_value(name, getattr(saved, name))} (not {changes[name]})" for name in fixed
+            )
             raise FastdetError(f"Cannot resume with other settings: the run has {differences}")
         if "epochs" in changes or "minutes" in changes:
             changes |= {"epochs": asked.epochs, "minutes": asked.minutes}
@@ -88,9 +95,9 @@ class RunFolder:
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise FastdetError(f"Cannot resume: {self.settings} is missing or damaged ({error})") from error
 
-    def device_for(self, asked: Settings) -> str:
+    def device_for(self, asked: Settings, given: Collection[str]) -> str:
         """The device that `settings_for` will name. A group needs it to meet, before it can agree on anything."""
-        if asked.resume and "device" not in asked.given():
+        if asked.resume and "device" not in given:
             with suppress(FastdetError):
                 return self._saved_settings().device
         return asked.device
@@ -114,7 +121,10 @@ class RunFolder:
     def read_state(self) -> TensorFile | None:
         """The state to resume from, or None if the run ended before it first saved one, after its first epoch."""
         if self.state.exists():
-            return read_tensors(self.state)
+            state = read_tensors(self.state)
+            if "position" not in (state.description or {}):
+                raise FastdetError(f"{self.state} is not a training state")
+            return state
         logged_epochs = len(self.log.read_bytes().splitlines()) - 1 if self.log.exists() else 0
         if logged_epochs > 1 or (self.model.exists() and read_notes(self.model).get("epoch") != 1):
             raise FastdetError(

@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, get_args, get_origin
 
-from fastdet.errors import FastdetError
+from fastdet.errors import FastdetError, option_name
 
 Format = Literal["voc", "coco", "yolo", "labelme", "cvat", "csv"]
 FORMAT_HELP = "Which labels to read, in a folder that has several kinds."
@@ -87,15 +87,11 @@ class Settings:
             if isinstance(value, os.PathLike) or (setting.name == "device" and value is not None):
                 object.__setattr__(self, setting.name, value := str(value))
             if value is not None or setting.default is not None:
-                _check(setting.name, value, setting.type, *setting.metadata["range"])
+                _check(option_name(setting.name), value, setting.type, *setting.metadata["range"])
         if self.epochs is not None and self.minutes is not None:
-            raise FastdetError("Give epochs or minutes, not both")
+            raise FastdetError(f"Give {option_name('epochs')} or {option_name('minutes')}, not both")
         if self.resume and self.overwrite:
-            raise FastdetError("Give resume or overwrite, not both")
-
-    def given(self) -> dict[str, Any]:
-        """The settings that differ from their defaults."""
-        return {own.name: getattr(self, own.name) for own in fields(self) if getattr(self, own.name) != own.default}
+            raise FastdetError(f"Give {option_name('resume')} or {option_name('overwrite')}, not both")
 
 
 def _check(name: str, value: Any, annotation: Any, low: float | None, high: float) -> None:

@@ -1,50 +1,64 @@
 """From settings to a running loop: the data, the model, the recipe and the machine."""
 
+import math
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
 
 from fastdet import hardware
-from fastdet.data import Split, read_class_names
-from fastdet.errors import FastdetError
+from fastdet.data import read_class_names
+from fastdet.data.images.decoding import measure_pixel_range
+from fastdet.errors import FastdetError, option_name
 from fastdet.models import SSD300, Detector
-from fastdet.models.model_file import build
+from fastdet.models.model_file import restore
 from fastdet.models.tensor_files import TensorFile
+from fastdet.pixel_format import PixelFormat
+from fastdet.prediction.postprocess import max_detections_for
 from fastdet.training.batches import worker_count
-from fastdet.training.data import RunData, read_run_data
+from fastdet.training.capacity import check_capacity
+from fastdet.training.data import RunData, evenly_spread, read_run_data
+from fastdet.training.data_identity import difference
 from fastdet.training.distributed import ProcessGroup, is_alone, join_process_group
 from fastdet.training.folder_lock import lock_folder
 from fastdet.training.history import TrainingResult
 from fastdet.training.initial_model import initial_model
-from fastdet.training.learner import Learner
+from fastdet.training.learner import Learner, state_parts
 from fastdet.training.loop import Loop
 from fastdet.training.position import Position
 from fastdet.training.recipes import apply_recipe
 from fastdet.training.reporter import Reporter
 from fastdet.training.run_folder import RunFolder
 from fastdet.training.settings import Settings
+from fastdet.wording import counted
+
+_MEASURED_IMAGES = 100  # for the range of 16-bit pixels
 
 
 def run_training(
-    data_path: str | os.PathLike[str], out: str | os.PathLike[str], asked: Settings, started: float
+    data_path: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    asked: Settings,
+    given: Collection[str],
+    started: float,
 ) -> TrainingResult:
     run = RunFolder(out, data_path)
-    with _claim(run, asked) as (group, reporter):
+    with _claim(run, asked, given) as (group, reporter):
         with group.shared_errors():
-            settings = run.settings_for(asked)
+            settings = run.settings_for(asked, given)
             state = run.read_state() if settings.resume else None
-        data = read_run_data(data_path, settings, None if state is None else state.description or {}, reporter)
+        data = read_run_data(data_path, settings, state, reporter)
         torch.manual_seed(settings.seed)
         if state is None:
             if settings.resume:
                 reporter.say(f"{run.path} holds no state to resume from, so training starts at the beginning.")
-            model, settings = _new_model(settings, data.train, group)
-            learner, position = Learner(model, settings, group), Position()
+            model, settings = _new_model(settings, data, group)
+            check_capacity(model, data.train, reporter)
+            learner = Learner(model, settings, group)
+            position = Position(steps_per_epoch=math.ceil(len(data.train) / (settings.batch_size or 1)))
         else:
-            learner, position = _resume(state, run, settings, data, group)
+            learner, position = _resume(state, run, settings, data, group, reporter)
             reporter.say(f"Resuming at step {position.step:,}, after {position.seconds:.0f} s.")
             del state
         _check_group(group, settings, position)
@@ -55,22 +69,23 @@ def run_training(
 
 
 @contextmanager
-def _claim(run: RunFolder, asked: Settings) -> Iterator[tuple[ProcessGroup, Reporter]]:
+def _claim(run: RunFolder, asked: Settings, given: Collection[str]) -> Iterator[tuple[ProcessGroup, Reporter]]:
     """Join the group, with the folder locked by its main process."""
     with ExitStack() as held:
         # Alone, a refusal needs no device, which the folder's owner may well have filled.
         is_locked = held.enter_context(lock_folder(run.path)) if is_alone() else None
-        group = held.enter_context(join_process_group(run.device_for(asked)))
+        group = held.enter_context(join_process_group(run.device_for(asked, given)))
         with group.shared_errors():
             if is_locked is None and group.is_main:
                 is_locked = held.enter_context(lock_folder(run.path))
-        reporter = Reporter(asked.progress and group.is_main)
+        reporter = Reporter(asked.progress, group.is_main)
         if not is_locked:
             reporter.say(f"Note: the file system has no locks, so nothing keeps a second training out of {run.path}.")
         yield group, reporter
 
 
-def _new_model(settings: Settings, train: Split, group: ProcessGroup) -> tuple[Detector, Settings]:
+def _new_model(settings: Settings, data: RunData, group: ProcessGroup) -> tuple[Detector, Settings]:
+    train = data.train
     if settings.classes is not None:
         train = train.with_classes(read_class_names(settings.classes))
     model, settings, is_pretrained, is_detector = initial_model(settings, train.classes)
@@ -81,40 +96,41 @@ def _new_model(settings: Settings, train: Split, group: ProcessGroup) -> tuple[D
         model.fit_priors(torch.from_numpy(train.normalized_boxes[~train.ignore]))
     if settings.background_start and not is_detector:
         model.start_at_background()
+    measured = evenly_spread(train, _MEASURED_IMAGES)
+    model.pixel_format = PixelFormat(measure_pixel_range(str(record.path) for record in measured))
+    model.max_detections = max_detections_for(train, data.val)
     return model, settings
 
 
 def _resume(
-    state: TensorFile, run: RunFolder, settings: Settings, data: RunData, group: ProcessGroup
+    state: TensorFile, run: RunFolder, settings: Settings, data: RunData, group: ProcessGroup, reporter: Reporter
 ) -> tuple[Learner, Position]:
     tensors, description = state
-    if description is None or "position" not in description:
-        raise FastdetError(f"{run.state} is not a training state")
-    if difference := _data_difference(description, data):
+    assert description is not None
+    data = data.with_classes(description["model"]["classes"])
+    if cause := difference(state, data.train, data.val):
         raise FastdetError(
-            f"Cannot resume on other data: {difference}. To go on from its model, give --weights {run.path} and a new "
-            "--out."
+            f"Cannot resume on other data: {cause}. To go on from its model, give --weights {run.path} and a new --out."
         )
-    learner = Learner(build(description["model"]), settings, group)
+    if removed := sum(description["images"]) - sum(data.counts()):
+        reporter.warn(f"The run goes on without {counted(removed, 'image')} that the set no longer has.")
+    model = restore(description["model"], description["format_version"], state_parts(tensors)["model"], run.state)
+    learner = Learner(model, settings, group)
     learner.load_state(tensors, description["scaler"])
-    position = Position.from_json(description["position"])
+    saved = description["position"]
+    if description["format_version"] == 1:
+        saved = saved | {"steps_per_epoch": math.ceil(description["images"][0] / (settings.batch_size or 1))}
+    position = Position.from_json(saved)
     if settings.minutes is not None and settings.minutes != description["minutes"]:
         position.progress = min(position.seconds / (60 * settings.minutes), 1.0)
     return learner, position
 
 
-def _data_difference(description: dict[str, Any], data: RunData) -> str | None:
-    if data.counts() != description["images"]:
-        return f"the run had {description['images']} training and validation images, and this set has {data.counts()}"
-    fingerprint = data.with_classes(description["model"]["classes"]).fingerprint()
-    if description.get("fingerprint", fingerprint) != fingerprint:  # older states have none
-        return "the images' names or splits, or the validation images' objects, are not those that the run had"
-    return None
-
-
 def _check_group(group: ProcessGroup, settings: Settings, position: Position) -> None:
     if (settings.batch_size or 0) < group.world_size:
-        raise FastdetError(f"batch_size is over all processes, so it must be at least {group.world_size}")
+        raise FastdetError(
+            f"{option_name('batch_size')} is over all processes, so it must be at least {group.world_size}"
+        )
     # This also holds the main process back until all have read the folder.
     latest, negated_earliest = group.max(position.step, -position.step)
     if latest != -negated_earliest:
@@ -122,12 +138,12 @@ def _check_group(group: ProcessGroup, settings: Settings, position: Position) ->
 
 
 def _summary(settings: Settings, learner: Learner, data: RunData, group: ProcessGroup) -> str:
-    length = f"{settings.epochs} epochs" if settings.minutes is None else f"{settings.minutes:g} minutes"
+    length = counted(settings.epochs or 0, "epoch") if settings.minutes is None else f"{settings.minutes:g} min"
     where = f"{group.device.type}" + (f" x {group.world_size}" if group.world_size > 1 else "")
     return (
-        f"Training {settings.model} ({settings.backbone or 'Darknet body'}) for {length}: {learner.model.num_classes} "
-        f"classes, {len(data.train):,} + {len(data.val):,} validation images, batch {settings.batch_size}, {where}, "
-        f"{str(learner.dtype).removeprefix('torch.')}."
+        f"Training {settings.model} ({settings.backbone or 'Darknet body'}) for {length}: "
+        f"{counted(learner.model.num_classes, 'class')}, {len(data.train):,} + {len(data.val):,} validation images, "
+        f"batch {settings.batch_size}, {where}, {str(learner.dtype).removeprefix('torch.')}."
     )
 
 

@@ -11,7 +11,7 @@ from fastdet import training
 from fastdet.cli import main
 from fastdet.data import read_image
 from fastdet.models import save_model
-from python_tests.colour_detector import GREEN, RED, colour_detector, save, save_coco_split, scene
+from python_tests.colour_detector import GREEN, RED, colour_detector, save, save_coco_split, save_video, scene
 
 COMMANDS = ["demo", "check", "train", "eval", "predict", "export", "info"]
 
@@ -94,10 +94,10 @@ def test_train_has_an_option_for_every_setting(cli, monkeypatch):
         raise KeyboardInterrupt
 
     monkeypatch.setattr(training, "train", interrupted)
-    assert cli("train data --out new --minutes 0.5 --model yolov1 --no-average --no-pretrained --resume")[0] == 130
-    assert list(calls[0]) == [setting.name for setting in fields(training.Settings)]
-    given = {"minutes": 0.5, "model": "yolov1", "average": False, "pretrained": False, "resume": True}
-    assert training.Settings(**calls[0]).given() == given
+    assert cli("train data --out new --minutes 0.5 --no-average --no-pretrained --seed 0 --resume")[0] == 130
+    assert calls == [{"minutes": 0.5, "average": False, "pretrained": False, "seed": 0, "resume": True}]
+    text = cli("train --help")[1]
+    assert all(f"--{setting.name.replace('_', '-')}" in text for setting in fields(training.Settings))
 
 
 def test_train_and_eval_agree_on_the_score(cli):
@@ -154,7 +154,10 @@ def test_export_passes_its_options_on(cli):
         ("eval run data --curves run", "is a folder"),
         ("eval run data --coco-results data/val/annotations.json", "already exists"),
         ("predict run nothing.jpg --out out", "nothing.jpg"),
-        ("predict run data --out out --min-score 50", "min_score"),
+        ("predict run data --out out --min-score 50", "--min-score must be"),
+        ("train data --out new --input-size 0", "--input-size must be"),
+        ("train data --out new --no-progress --input-size 64", "--input-size: only for --model yolov1"),
+        ("train data --out new --no-progress --weights run --grid-size 2", "has --grid-size 4, but --grid-size 2"),
         ("predict run data --out out --device abacus", "abacus"),
         ("predict run data --out cut.safetensors", "Cannot make the folder"),
         ("export run --out nowhere/model.onnx", "does not exist"),
@@ -175,3 +178,12 @@ def test_names_that_the_terminal_cannot_show_are_spelled_out(cli, tmp_path, monk
     monkeypatch.setattr(sys, "stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
     assert cli("check data --model yolov1")[0] == 0
     assert b"\\u732b" in terminal.buffer.getvalue()
+
+
+def test_predict_counts_frames_as_such_and_gives_the_best_score_if_none_passes(cli, tmp_path):
+    save(scene((0, 0, (102, 0, 0))), tmp_path / "a.png")
+    save_video([scene()] * 3, tmp_path / "clip.mp4")
+    assert cli("predict run a.png clip.mp4 --out out --precision float32")[1].splitlines() == [
+        "0 detections in 1 image and 3 frames of 1 file, listed in out/detections.json",
+        "Nothing scored above --min-score 0.5. The best score was 0.4.",
+    ]

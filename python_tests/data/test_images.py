@@ -96,7 +96,7 @@ def test_a_truncated_image_is_found_before_training(tmp_path, monkeypatch, file_
     whole = path.read_bytes()
     write(path, whole + b"a phone's trailer")
     assert len(read_dataset(tmp_path).splits["all"]) == 1
-    write(path, whole[:-500])
+    write(path, whole[: len(whole) // 2])
     for read in (lambda: read_dataset(tmp_path), lambda: read_image(path)):
         with pytest.raises(DatasetError, match=r"a\.jpg: is not a readable image.*truncated"):
             read()

@@ -1,13 +1,14 @@
 import json
 
 import pytest
+import torch
 
 import fastdet
 from fastdet.data import read_dataset
 from fastdet.errors import FastdetError
 from fastdet.evaluation import format_scores, plot_curves, score_detections
-from fastdet.models import save_model
-from python_tests.colour_detector import colour_detector, save_coco_split
+from fastdet.models import YOLOv1, save_model
+from python_tests.colour_detector import colour_detector, save, save_coco_split, scene
 
 
 @pytest.fixture
@@ -66,3 +67,24 @@ def test_the_table_and_plot_name_their_protocol_and_keep_class_names_as_text(tmp
     assert f"1.000  {name}" in (tmp_path / "curves.svg").read_text()
     with pytest.raises(FastdetError, match=r"ends in \.png"):
         plot_curves(scores, tmp_path / "curves")
+
+
+def test_a_perfect_detector_of_crowded_images_scores_1(tmp_path):
+    model = YOLOv1(1, "tiny", classes=["dot"], grid_size=16, boxes_per_cell=1, input_size=64).eval()
+    model.head[-1].weight.data.zero_()
+    model.head[-1].bias.data = torch.tensor([1, 0.9, 0.5, 0.5, 0.25, 0.25])  # each cell's box is the cell
+    save_model(model, tmp_path / "model.safetensors")
+    save(scene(), tmp_path / "val/a.png")
+    rows = (f"0 {(x + 0.5) / 16} {(y + 0.5) / 16} 0.0625 0.0625\n" for x in range(16) for y in range(16))
+    (tmp_path / "val/a.txt").write_text("".join(rows))
+    (tmp_path / "val/classes.txt").write_text("dot\n")
+    scores = fastdet.evaluate(tmp_path, tmp_path / "val", precision="float32")
+    assert (scores.voc_map, scores.ap, scores.coco["ar100"]) == pytest.approx((1, 1, 100 / 256))
+    assert "up to 512 detections" in format_scores(scores)
+    assert fastdet.evaluate(tmp_path, tmp_path / "val", max_detections=64).voc_map == 0.25
+
+
+def test_letters_that_the_font_lacks_get_one_plain_note(tmp_path, capsys, recwarn):
+    image = {"boxes": [[0, 0, 9, 9]], "labels": [0], "scores": [1]}
+    plot_curves(fastdet.score_detections([image], [image], ["猫咪"]), tmp_path / "curves.png")
+    assert (len(recwarn), capsys.readouterr().err.count("lacks letters")) == (0, 1)

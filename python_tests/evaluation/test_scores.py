@@ -2,6 +2,8 @@ import contextlib
 import io
 import json
 import re
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -185,3 +187,39 @@ def test_the_published_voc_answer(real_data):
 
     detections = [fields(rows) | {"scores": [float(row[1]) for row in rows]} for rows in results]
     assert f"{score_detections(detections, [fields(rows) for rows in objects], classes).voc_map:.2%}" == "31.05%"
+
+
+def test_the_best_f1_and_its_threshold_by_hand():
+    a, b, far = [0, 0, 10, 10], [20, 0, 30, 10], [50, 50, 60, 60]
+    detections = {"boxes": [a, far, b, far, far], "scores": [0.9, 0.8, 0.6, 0.4, 0.3], "labels": [0, 1, 0, 0, 0]}
+    # The miss of a class without objects counts too: 2 hits in 3 detections, of 2 objects.
+    assert score_detections([detections], [truths(a, b)], ["a", "b"]).curve.best_f1() == pytest.approx((0.8, 0.5))
+    tied = detections | {"scores": [0.9, 0.6, 0.6, 0.6, 0.6]}
+    assert score_detections([tied], [truths(a, b)], ["a", "b"]).curve.best_f1() == pytest.approx((2 / 3, 0.75))
+    assert score_detections([found(far)], [truths(a)], ["a"]).curve.best_f1() is None
+
+
+def test_boxes_in_0_to_1_beside_pixels_are_refused():
+    pixels, fractions = [30, 40, 90, 100], [0.3, 0.4, 0.9, 1.02]
+    with pytest.raises(FastdetError, match=r"detections' boxes are in 0\.\.1.*pixels"):
+        score_detections([found(fractions)], [truths(pixels)], ["a"])
+    with pytest.raises(FastdetError, match=r"truths' boxes are in 0\.\.1"):
+        score_detections([found(pixels)], [truths(fractions)], ["a"])
+    assert score_detections([found(fractions)], [truths(fractions)], ["a"]).voc_map == 1
+    assert score_detections([found(pixels, [0] * 4, [0] * 4)], [truths(pixels)], ["a"]).voc_map == 1
+
+
+MEMORY_SCRIPT = """
+import resource, numpy as np, fastdet
+corners = np.random.default_rng(0).random((1000, 2)) * 3000
+image = {"boxes": np.hstack([corners, corners + 30]), "labels": np.zeros(1000), "scores": corners[:, 0]}
+for count in (2, 30):
+    fastdet.score_detections([image] * count, [image] * count, ["a"])
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the unit of ru_maxrss is Linux's")
+def test_scoring_holds_one_images_overlaps_at_a_time():
+    few, many = map(int, subprocess.check_output([sys.executable, "-c", MEMORY_SCRIPT]).split())
+    assert (many - few) >> 10 < 100  # MB; each image's matrix has 8

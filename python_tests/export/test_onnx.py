@@ -29,7 +29,8 @@ def test_the_file_is_standard_self_contained_and_copes_with_empty_images(tmp_pat
     model = onnx.load(tmp_path / "model.onnx")
     onnx.checker.check_model(model, full_check=True)
     assert {node.domain for node in model.graph.node} == {opset.domain for opset in model.opset_import} == {""}
-    assert {entry.key: json.loads(entry.value) for entry in model.metadata_props} == {"classes": ["red", "green"]}
+    metadata = {entry.key: json.loads(entry.value) for entry in model.metadata_props}
+    assert metadata == {"classes": ["red", "green"], "min_score": 0.5, "pixel_range": None}
 
     cells = [[], [(0, 3, (255, 0, 255))], [(1, 1, RED), (2, 2, (0, 204, 0)), (3, 3, (153, 0, 0))]]
     images = np.stack([scene(*own, width=64, height=64) for own in cells])

@@ -113,3 +113,13 @@ def test_the_loss_modules_pass_their_options_on():
     assert_close(fastdet.MultiBoxLoss(**options)(*arguments), ops.multibox_loss(*arguments, **options))
     grids = torch.rand(2, 7, 7, 13), ops.yolo_targets(BOXES, LABELS, 3)
     assert_close(fastdet.YoloLoss(3, 2.0, 0.1)(*grids), ops.yolo_loss(*grids, 3, coord_weight=2.0, noobj_weight=0.1))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+def test_a_cast_leaves_priors_and_normalisation_exact(model, dtype):
+    exact = {name: buffer.clone() for name, buffer in model.named_buffers(recurse=False)}
+    outputs = model.to(dtype)(random_images(model, 1))
+    assert outputs[0].dtype == dtype
+    assert model.detect(outputs).boxes.isfinite().all()
+    assert_close(dict(model.float().named_buffers(recurse=False)), exact, rtol=0, atol=0)
+    assert model(random_images(model, 1))[0].dtype == torch.float32

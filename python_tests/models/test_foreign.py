@@ -1,11 +1,14 @@
+import argparse
+
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torchvision.models import VGG16_Weights
 from torchvision.models.detection import SSD300_VGG16_Weights, ssd300_vgg16
 
 from fastdet.errors import FastdetError
-from fastdet.models import PriorLayout, load_model
+from fastdet.models import SSD300, PriorLayout, load_model
 from fastdet.models.foreign import _TORCHVISION
 from python_tests.models.small import random_images
 
@@ -35,6 +38,7 @@ def assert_same_outputs(ours, theirs):
 @torch.no_grad()
 def test_torchvisions_weights_give_its_outputs_and_priors(tmp_path, peer):
     wrapped = {"model": {f"module.{key}": value for key, value in peer.state_dict().items()}, "epoch": 3}
+    wrapped["args"] = argparse.Namespace(lr=0.002)  # as its training script saves
     torch.save(wrapped, tmp_path / "checkpoint.pth")
     model = load_model(tmp_path / "checkpoint.pth")
     images = random_images(model, 1)
@@ -82,3 +86,32 @@ def test_a_checkpoint_that_lacks_a_layer_names_it(tmp_path):
 def test_the_coco_names_are_torchvisions():
     ours = ["N/A" if name.startswith("unused") else name for name in _TORCHVISION.usual_classes]
     assert ours == SSD300_VGG16_Weights.COCO_V1.meta["categories"][1:]
+
+
+def test_ssd_pytorch_has_its_coco_priors_unless_there_are_21_columns(tmp_path, peer):
+    weights = {
+        key: own[: len(own) // 7] if key.startswith("conf") else own for key, own in as_ssd_pytorch(peer).items()
+    }
+    torch.save(weights, tmp_path / "ssd300.pth")
+    model = load_model(tmp_path / "ssd300.pth")
+    assert (model.num_classes, model.prior_layout) == (2, PriorLayout(sizes=(21, 45, 99, 153, 207, 261, 315)))
+    assert load_model(tmp_path / "ssd300.pth", priors={"sizes": PriorLayout().sizes}).prior_layout == PriorLayout()
+
+
+def test_torchvisions_caffe_features_get_caffes_input_and_a_fresh_classifier(tmp_path, peer):
+    convolutions = [layer for layer in peer.backbone.modules() if isinstance(layer, nn.Conv2d)][:13]
+    indices = (0, 2, 5, 7, 10, 12, 14, 17, 19, 21, 24, 26, 28)
+    weights = {
+        f"features.{index}.{kind}": tensor
+        for index, layer in zip(indices, convolutions, strict=True)
+        for kind, tensor in layer.state_dict().items()
+    }
+    for index, inputs in ((0, 25088), (3, 4096)):
+        weights[f"classifier.{index}.weight"] = torch.tensor(torch.nan).expand(4096, inputs)
+        weights[f"classifier.{index}.bias"] = torch.full((4096,), torch.nan)
+    torch.save(weights, tmp_path / "vgg16_features.pth")
+    model = SSD300(1, pretrained=tmp_path / "vgg16_features.pth")
+    transform = VGG16_Weights.IMAGENET1K_FEATURES.transforms()
+    assert_close(torch.tensor(model.normalization), 255 * torch.tensor([transform.mean, transform.std]))
+    assert_close(model.backbone.layers[0].weight, convolutions[0].weight)
+    assert all(weight.isfinite().all() for weight in model.parameters())

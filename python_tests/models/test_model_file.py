@@ -1,5 +1,6 @@
 import json
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,9 +10,11 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from fastdet.errors import FastdetError
-from fastdet.models import SSD300, MultiBoxLoss, YOLOv1, load_model, save_model
+from fastdet.models import SSD300, MultiBoxLoss, YOLOv1, load_model, model_file, save_model
+from fastdet.models.allocation import weight_limit
 from fastdet.models.model_file import read_notes
 from fastdet.models.tensor_files import read_tensors
+from fastdet.pixel_format import PixelFormat
 from python_tests.models.small import BODY, BUILDERS, TIMM_BACKBONE, random_images
 
 
@@ -110,7 +113,7 @@ def test_a_truncated_file_is_named(saved, kind, kept):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"format_version": 2}, "version 2.*Upgrade"),
+        ({"format_version": 3}, "version 3.*Upgrade"),
         ({"architecture": "detr"}, "detr"),
         ({"classes": ["cat", "dog"]}, "size mismatch"),
     ],
@@ -134,3 +137,57 @@ def test_pickled_objects_are_never_built(tmp_path):
     with pytest.raises(FastdetError, match="Python objects"):
         load_model(tmp_path / "objects.pth")
     assert not (tmp_path / "touched").exists()
+
+
+def test_thresholds_and_the_pixel_range_are_kept(tmp_path, model):
+    model.min_score, model.max_detections, model.pixel_format = 0.23, 640, PixelFormat((7800, 8200))
+    save_model(model, tmp_path / "model.safetensors")
+    for other in (load_model(tmp_path), model.with_classes(["cat"])):
+        assert (other.min_score, other.max_detections, other.pixel_format.range) == (0.23, 640, (7800, 8200))
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("head.1.weight", "nan"), ("head.4.bias", "inf"), ("backbone.layers.1.running_var", "-1")]
+)
+def test_weights_that_would_spoil_every_score_are_refused(saved, name, value):
+    model = load_model(saved)
+    model.state_dict()[name].view(-1)[0] = float(value)
+    save_model(model, saved)
+    with pytest.raises(FastdetError, match=rf"model\.safetensors has .* in {name}"):
+        load_model(saved)
+
+
+@pytest.mark.parametrize(
+    ("kind", "part", "change"),
+    [
+        ("yolo-fc", "config", {"hidden": 5_000_000}),
+        ("yolo-fc", "config", {"backbone": [[3, 8000, 8, 1], [3, 8000, 8, 1]]}),
+        ("yolo-conv", "config", {"backbone": "vit_huge_patch14_224"}),
+        ("yolo-conv", "config", {"input_size": 4096}),
+        ("ssd", "config", {"priors": {"ratios": [[2] * 4000] * 6}}),
+        ("ssd", "config", {"variances": [0.1, float("nan")]}),
+        ("ssd", "preprocessing", {"std": [0, 0, 0]}),
+        ("yolo-fc", "preprocessing", {"pixel_range": [9, 9]}),
+        ("yolo-fc", "postprocessing", {"max_detections": 10**9}),
+        ("yolo-fc", "postprocessing", {"min_score": float("nan")}),
+    ],
+)
+def test_an_edited_header_is_refused_before_much_is_allocated(tmp_path, kind, part, change):
+    save_model(BUILDERS[kind](["cat"]), path := tmp_path / "model.safetensors")
+    change_description(path, **{part: read_tensors(path).description[part] | change})
+    accepted, original = [], torch.nn.Module.register_parameter
+
+    def register(module, name, parameter):
+        original(module, name, parameter)
+        accepted.append(0 if parameter is None or parameter.is_meta else parameter.nbytes)
+
+    with mock.patch.object(torch.nn.Module, "register_parameter", register), pytest.raises(FastdetError, match="model"):
+        load_model(path)
+    assert sum(accepted) < 150e6
+
+
+def test_a_model_opens_whose_backbone_drops_a_large_classifier(tmp_path, monkeypatch):
+    model = BUILDERS["yolo-conv"](["cat"])
+    save_model(model, tmp_path / "model.safetensors")
+    monkeypatch.setattr(model_file, "weight_limit", lambda _: weight_limit(0))
+    assert_close(load_model(tmp_path).state_dict(), model.state_dict())

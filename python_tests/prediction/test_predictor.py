@@ -10,6 +10,7 @@ from PIL import ExifTags, Image
 import fastdet
 from fastdet.errors import FastdetError
 from fastdet.models import SSD300, save_model
+from fastdet.pixel_format import PixelFormat
 from fastdet.prediction import Predictor, pipeline
 from python_tests.colour_detector import GREEN, RED, colour_detector, save, save_video, scene
 
@@ -65,8 +66,9 @@ def test_another_network_is_refused():
 
 def test_grey_images_have_three_equal_channels(predictor):
     grey = scene((1, 1, (204, 204, 204)))[..., 0]
-    for image in (grey, torch.tensor(grey)[None], Image.fromarray(grey.astype(np.uint16) * 257)):
+    for image in (grey, torch.tensor(grey)[None], Image.fromarray(grey)):
         assert predictor(image).scores.tolist() == pytest.approx([0.8, 0.8], abs=1e-3)
+    assert predictor(Image.fromarray(grey.astype(np.uint16) * 9)).scores.tolist() == pytest.approx([1, 1], abs=1e-3)
 
 
 def test_transparency_gives_the_same_in_memory_as_in_a_file(predictor, tmp_path):
@@ -196,3 +198,29 @@ def test_a_phones_video_is_turned_upright(predictor, tmp_path):
     found = predictor(tmp_path / "clip.mp4")[0]
     assert found.size == (80, 160)
     assert found.boxes.round().tolist() == [[60, 0, 80, 40]]
+
+
+def test_the_models_thresholds_are_the_defaults_and_the_best_score_is_always_known():
+    model = colour_detector()
+    model.min_score, model.max_detections = 0.9, 1
+    found = Predictor(model, precision="float32")([IMAGE, scene((0, 0, (102, 0, 0)))])
+    assert [(own.names, own.capped) for own in found] == [(["red"], True), ([], False)]
+    assert [own.best_score for own in found] == pytest.approx([1, 0.4], abs=0.01)
+    assert_is_image(Predictor(model, min_score=0.5, max_detections=9)(IMAGE))
+
+
+def test_16_bit_arrays_take_the_models_range_or_else_their_own():
+    model, image = colour_detector(), scene((1, 1, (200, 0, 0))).astype(np.uint16) * 10
+    assert Predictor(model)(image).best_score == pytest.approx(1, abs=0.01)
+    model.pixel_format = PixelFormat((0, 4000))
+    assert Predictor(model)(image).best_score == pytest.approx(0.5, abs=0.01)
+
+
+def test_a_model_that_gives_no_numbers_is_refused():
+    model = colour_detector()
+    model.head[0].weight.data[0] = torch.nan
+    with pytest.raises(FastdetError, match=r"NaN or infinity in head\.0\.weight"):
+        Predictor(model)
+    model.head[0].weight.data[0] = 1e6
+    with pytest.raises(FastdetError, match=r"not finite.*precision float32"):
+        Predictor(model, precision="float16")(np.full((64, 64, 3), 255, np.uint8))

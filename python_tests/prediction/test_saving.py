@@ -1,8 +1,10 @@
 import json
 import os
+from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from fastdet.data import read_image
 from fastdet.drawing import class_colour
@@ -143,3 +145,57 @@ def test_coco_results_without_a_data_set_carry_names(predictor, tmp_path):
     predict_files(predictor, file, tmp_path / "out", coco=True)
     (row,) = rows(tmp_path / "out", "coco_results.json")
     assert (row["image_id"], row["category_id"]) == (str(file), "red")
+
+
+@pytest.mark.parametrize("kept", [1, 0.93, 0.3])
+@pytest.mark.parametrize(
+    ("suffix", "codec"),
+    [
+        (".avi", "MJPG"),
+        (".mkv", "mp4v"),
+        (".webm", "VP80"),
+        (".wmv", "WMV2"),
+        (".mpg", "mpg2"),
+        (".mts", "mpg2"),
+        (".m2ts", "mpg2"),
+        (".mov", "mp4v"),
+    ],
+)
+def test_a_video_is_read_whole_or_reported(predictor, tmp_path, suffix, codec, kept):
+    noise = np.random.default_rng(0).integers(0, 99, (40, 48, 64, 3), dtype=np.uint8)
+    clip = save_video(noise, tmp_path / f"clip{suffix}", codec, rate=25)
+    clip.write_bytes(clip.read_bytes()[: int(clip.stat().st_size * kept)])
+    report = predict_files(predictor, clip, tmp_path / "out", pictures=False)
+    assert [clip.name in str(failure) for failure in report.failures] == ([] if kept == 1 else [True])
+    assert report.images == 0
+    assert kept < 1 or report.frames == {clip: 40}
+
+
+@pytest.mark.parametrize("name", ["a.tif", "a.gif", "a.png", "a.webp"])
+def test_every_page_of_a_stack_or_animation_is_done(predictor, tmp_path, name):
+    first, *others = (Image.fromarray(scene((column, 1, RED))) for column in range(3))
+    first.save(tmp_path / name, save_all=True, append_images=others, lossless=True)
+    assert predict_files(predictor, tmp_path / name, tmp_path / "out").frames == {tmp_path / name: 3}
+    assert [(row["frame"], round(row["box"][0] / 40)) for row in rows(tmp_path / "out")] == [(0, 0), (1, 1), (2, 2)]
+    assert names(tmp_path / "out") == [*(f"{name}.frames/{page}.png" for page in range(3)), "detections.json"]
+
+
+@pytest.mark.filterwarnings("ignore:Corrupt EXIF")
+def test_a_cut_stack_is_reported_and_a_tiffs_preview_is_no_page(predictor, tmp_path):
+    page, preview = Image.fromarray(IMAGE), Image.fromarray(IMAGE[::4, ::4])
+    page.save(tmp_path / "cut.tif", save_all=True, append_images=[page, page])
+    (tmp_path / "cut.tif").write_bytes((tmp_path / "cut.tif").read_bytes()[: IMAGE.nbytes * 3 // 2])
+    preview.encoderinfo = {"tiffinfo": {254: 1}}
+    page.save(tmp_path / "pyramid.tif", save_all=True, append_images=[preview])
+    assert predictor(tmp_path / "pyramid.tif").names == ["red"]
+    (failure,) = predict_files(predictor, tmp_path, tmp_path / "out").failures
+    assert "cut.tif" in str(failure)
+
+
+def test_a_folders_gif_is_read_and_other_pictures_are_named(predictor, tmp_path):
+    Image.fromarray(IMAGE).save(tmp_path / "a.GIF")
+    Image.fromarray(IMAGE).save(tmp_path / "b.nef", "TIFF")
+    (tmp_path / "c.HEIC").write_bytes(b"a phone's photo")
+    report = predict_files(predictor, tmp_path, tmp_path / "out")
+    assert (report.images, report.detections) == (1, 1)
+    assert [Path(str(failure).partition(": ")[0]).name for failure in report.failures] == ["b.nef", "c.HEIC"]

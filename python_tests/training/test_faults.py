@@ -110,10 +110,10 @@ def test_held_out_images_are_known_again_in_a_changed_set(train, run, tmp_path, 
     train(data=data, epochs=1)
     scored, stream = set(), Predictor.stream
 
-    def note_names(self, paths):
-        paths = list(paths)
-        scored.update(path.name for path in paths)
-        return stream(self, paths)
+    def note_names(self, frames):
+        frames = list(frames)
+        scored.update(frame.path.name for frame in frames)
+        return stream(self, frames)
 
     monkeypatch.setattr(Predictor, "stream", note_names)
     assert fastdet.evaluate(run, data).images == 3
@@ -166,12 +166,3 @@ def test_a_full_disk_keeps_the_last_good_state(train, run):
     assert all(contents(run)[name] == before[name] for name in ("model.safetensors", "state.safetensors"))
     assert len(train(resume=True).history) == 2
     assert all(torch.isfinite(own).all() for own in load_model(run).parameters())
-
-
-@pytest.mark.parametrize("workers", [0, 1])
-def test_an_image_that_breaks_during_the_run_is_named_plainly(train, after_step, tmp_path, workers):
-    data = write_squares(tmp_path / "data")
-    after_step(lambda *_: (data / "val" / "3.png").write_bytes(b""))
-    with pytest.raises(FastdetError, match=r"3\.png") as error:
-        train(data=data, epochs=1, workers=workers)
-    assert "Traceback" not in str(error.value)

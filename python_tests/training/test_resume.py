@@ -10,7 +10,6 @@ from torch.testing import assert_close
 
 from fastdet.errors import FastdetError
 from fastdet.models import load_model
-from fastdet.models.tensor_files import read_tensors, write_tensors
 from fastdet.training import loop, pacing
 from fastdet.training.validation import Validation
 from python_tests.training.small import STEPS_PER_EPOCH, contents, tensors_of, write_squares
@@ -32,7 +31,8 @@ def save_or_die(tensors, path, metadata):
             os.truncate(path, 100)
             os.kill(os.getpid(), signal.SIGKILL)
 
-tensor_files.save_file, pacing.PeriodicTask.run_if_due, loop.plot_curves = save_or_die, pacing.PeriodicTask.run, lambda *_: None
+tensor_files.save_file, loop.plot_curves = save_or_die, lambda *_: None
+pacing.PeriodicTask.run_if_due = pacing.PeriodicTask.run
 fastdet.train(*sys.argv[1:3], **json.loads(sys.argv[3]))
 """
 
@@ -129,14 +129,6 @@ def test_a_moved_set_with_a_corrected_training_label_resumes(train, squares, tmp
     assert len(train(data=tmp_path / "moved", resume=True, epochs=2).history) == 2
 
 
-def test_a_state_without_a_fingerprint_resumes(train, run):
-    train(epochs=1)
-    tensors, description = read_tensors(run / "state.safetensors")
-    del description["fingerprint"]
-    write_tensors(run / "state.safetensors", tensors, description)
-    assert len(train(resume=True, epochs=2).history) == 2
-
-
 def test_an_interrupted_replacement_keeps_the_earlier_model_but_not_its_score(train, after_step, run, monkeypatch):
     scores = iter([0.9, 0.1])
     monkeypatch.setattr(loop.Validator, "__call__", lambda *_: Validation(1.0, next(scores), 0.9))
@@ -195,3 +187,18 @@ def test_a_short_timed_run_validates_on_what_it_can_afford(train, clock, tmp_pat
 
 def test_a_run_with_no_time_still_leaves_a_model(train, clock):
     assert train(minutes=0.001).model_path.exists()
+
+
+def test_an_epoch_that_the_time_cut_short_is_called_so(train, clock, tmp_path, capsys):
+    result = train(data=write_squares(tmp_path / "data", train=80), minutes=0.5, progress=True)
+    assert (result.best_epoch, 0.3 < result.best_epoch_share < 0.8) == (1, True)
+    assert f"Epoch 1 ({result.best_epoch_share:.0%} of it)" in capsys.readouterr().err
+
+
+def test_a_setting_given_at_its_default_counts_as_given(train, run):
+    train(epochs=1, seed=5, precision="float32")
+    with pytest.raises(FastdetError, match=r"seed=5 \(not 0\)"):
+        train(resume=True, seed=0)
+    train(resume=True, epochs=2, precision="auto")
+    saved = json.loads((run / "settings.json").read_text())["settings"]
+    assert (saved["seed"], saved["precision"]) == (5, "auto")

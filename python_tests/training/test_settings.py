@@ -41,7 +41,7 @@ def test_a_bad_setting_is_refused_before_anything_is_read(tmp_path, settings, me
 
 
 def test_paths_are_accepted():
-    assert Settings(weights=Path("run"), minutes=2).given() == {"weights": "run", "minutes": 2}
+    assert Settings(weights=Path("run")).weights == "run"
 
 
 def test_settings_load_without_torch():

@@ -127,3 +127,12 @@ def test_a_run_that_cannot_start_leaves_nothing(train, run, settings, message):
     with pytest.raises(FastdetError, match=message):
         train(run / "deep" / "inside", **settings)
     assert not run.exists()
+
+
+def test_sgd_trains_after_the_loss_scaler_has_skipped_its_first_step(train, after_step, monkeypatch):
+    scales = []
+    after_step(lambda learner, _: scales.append(learner.state()[1]["scale"]))
+    monkeypatch.setattr(torch, "empty_like", lambda like: torch.full_like(like, torch.nan))  # as used memory may hold
+    history = train(epochs=12, recipe="paper", precision="float16", augmentation="none").history
+    assert scales[0] < 2**16
+    assert history[-1].train_loss < history[0].train_loss / 2

@@ -12,7 +12,9 @@ from fastdet.errors import FastdetError
 from fastdet.models import load_model
 from fastdet.training import Settings
 from fastdet.training.distributed import join_process_group
+from fastdet.training.interrupts import StopRequest
 from fastdet.training.learner import Learner
+from fastdet.training.reporter import Reporter
 from fastdet.training.validation import Validator
 from python_tests.models.small import BUILDERS, random_images
 
@@ -44,7 +46,8 @@ def validations(group, data, run):
     """On all five images, and on one, which leaves a process without any."""
     model, split = load_model(run), read_dataset(data).split("val")
     parts = (split, split[:1])
-    return [list(Validator(part, model.input_size, 1, 0, group)(model, torch.float32, 1.0)) for part in parts]
+    validators = [Validator(part, model, 1, 0, group, Reporter(False)) for part in parts]
+    return [list(validate(model, torch.float32, 1.0, StopRequest())[:3]) for validate in validators]
 
 
 def refusal(data, run, settings):

@@ -1,32 +1,39 @@
 """Decoding and resizing images: one policy for training, evaluation and prediction.
 
 An image is what a viewer shows: upright by its EXIF tag, 8-bit RGB, transparent parts on white. Pillow reads headers
-and the rarer formats; OpenCV decodes ordinary JPEG, straight into an array.
+and every format but JPEG and 16-bit colour, which it would cut to 8 bits.
 """
 
 import os
 import struct
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import cv2
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, TiffImagePlugin, UnidentifiedImageError
 
 from fastdet.data.files import open_within
+from fastdet.data.images.contrast import Range, own_range, shared_range, to_8_bits
+from fastdet.data.images.jpeg import END_MARKER, DamagedJpegError, decode_jpeg
 from fastdet.data.problems import DatasetError
+from fastdet.pixel_format import DEFAULT_PIXEL_FORMAT, FULL_16_BITS, PixelFormat
 
 Pixels = NDArray[np.uint8]
 
 MAX_IMAGE_PIXELS = 1 << 27
 MAX_IMAGE_BYTES = 1 << 30
+_TOO_LARGE = f"has more than the limit of {MAX_IMAGE_PIXELS:,} pixels"
 
 # Formats are recognised by content, so they are listed: some of Pillow's others start external programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")
-_END_MARKS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
+_JPEG = ("JPEG", "MPO")  # the further pictures of an MPO are previews and depth maps
+_END_MARKS = {"JPEG": END_MARKER, "MPO": END_MARKER, "PNG": b"IEND\xaeB`\x82"}
+_TIFF_SUBFILE_TYPE, _TIFF_PREVIEW_OR_MASK = 254, 0b101
 _PILLOW_ERRORS = (OSError, SyntaxError, ValueError, EOFError, TypeError, LookupError, RuntimeError, struct.error)
 
 
@@ -53,32 +60,69 @@ class ImageHeader(NamedTuple):
     width: int  # of the upright image
     height: int
     orientation: Orientation
+    defect: str | None = None  # what to tell the user of an image that is no reason to refuse its data set
 
 
-def read_image(path: str | os.PathLike[str]) -> Pixels:
-    """The upright image as uint8 RGB `[H, W, 3]`. Raises `DatasetError` if it is broken or too large."""
+def read_image(path: str | os.PathLike[str], pixel_format: PixelFormat = DEFAULT_PIXEL_FORMAT) -> Pixels:
+    """The upright image as uint8 RGB `[H, W, 3]`. Raises `DatasetError` if it is damaged or too large."""
     with _open_image(os.fspath(path)) as (file, image):
-        orientation = _orientation(image)
-        pixels = _decode(file, image, cv2.IMREAD_COLOR_RGB)
-    if orientation.transpose:
-        pixels = np.asarray(cv2.transpose(pixels))
-    if orientation.flip_x:
-        pixels = np.asarray(cv2.flip(pixels, 1))
-    if orientation.flip_y:
-        pixels = np.asarray(cv2.flip(pixels, 0))
-    return pixels
+        return _upright(_orientation(image), _decode(file, image, pixel_format))
+
+
+def read_pages(path: str, pixel_format: PixelFormat = DEFAULT_PIXEL_FORMAT) -> Iterator[Pixels]:
+    """Each page of a TIFF stack or frame of an animation, as `read_image` gives the first."""
+    with _open_image(path) as (file, image):
+        for page in _pages(image):
+            image.seek(page)
+            _check_size_and_mode(path, image)
+            yield _upright(_orientation(image), _decode(file, image, pixel_format))
+
+
+def count_pages(path: str) -> int:
+    with _open_image(path) as (_, image):
+        return len(_pages(image))
 
 
 def inspect_image(path: str, *, decode: bool) -> ImageHeader:
     """An image's header. Its pixels are tried too if asked, or if the file does not end as its format should."""
     with _open_image(path) as (file, image):
-        orientation = _orientation(image)
+        orientation, defect = _orientation(image), None
         width, height = image.size[::-1] if orientation.transpose else image.size
+        if _has_more_pages(image):
+            defect = "holds several pages or frames; only the first is used"
         end_mark = _END_MARKS.get(image.format or "", b"")
         file.seek(-len(end_mark), os.SEEK_END)
         if decode or file.read() != end_mark:
-            _decode(file, image, cv2.IMREAD_REDUCED_GRAYSCALE_8)  # Reads all of a JPEG, for less.
-    return ImageHeader(width, height, orientation)
+            defect = _try_pixels(file, image) or defect
+    return ImageHeader(width, height, orientation, defect)
+
+
+def measure_pixel_range(paths: Iterable[str]) -> Range | None:
+    """A range for all the 16-bit images among these, or None if each is better off with its own."""
+    ranges = []
+    for path in paths:
+        with suppress(DatasetError), _open_image(path) as (file, image):  # loading will name a bad image
+            if (values := _deep_values(file, image)) is not None:
+                ranges.append(own_range(values[..., :3]))
+    return shared_range([own for own in ranges if own is not None])
+
+
+def to_rgb(values: NDArray[Any], pixel_range: Range | None, *, has_alpha: bool = True) -> Pixels:
+    """A new 8-bit RGB array from integers `[H, W, C]`: grey, RGB, or RGB and a fourth band."""
+    colours = values[..., :3] if values.dtype == np.uint8 else to_8_bits(values[..., :3], pixel_range)
+    if values.shape[2] == 4 and has_alpha:
+        opacity = values[..., 3:] / np.float32(np.iinfo(values.dtype).max)
+        colours = np.rint(255 - (255 - colours) * opacity)
+    return np.array(np.broadcast_to(colours, (*values.shape[:2], 3)), dtype=np.uint8, order="C")
+
+
+def convert_image(image: Image.Image, pixel_format: PixelFormat) -> Pixels:
+    """The pixels of one of Pillow's images, without turning them."""
+    if image.mode.startswith("I"):  # Pillow's own conversion would clip these to white
+        return to_rgb(np.asarray(image)[..., None], pixel_format.range)
+    if image.has_transparency_data and (image.mode != "RGBA" or _is_alpha(image, None, pixel_format)):
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return np.array(image if image.mode == "RGB" else image.convert("RGB"))
 
 
 def resize_image(image: Pixels, size: int | tuple[int, int]) -> Pixels:
@@ -96,22 +140,51 @@ def resize_image(image: Pixels, size: int | tuple[int, int]) -> Pixels:
 
 
 @contextmanager
-def _open_image(path: str) -> Iterator[tuple[BinaryIO, Image.Image]]:
-    too_large = f"has more than the limit of {MAX_IMAGE_PIXELS:,} pixels"
+def _open_image(path: str) -> Iterator[tuple[BinaryIO, ImageFile.ImageFile]]:
     with open_within(path, MAX_IMAGE_BYTES) as file:
         try:
             image = Image.open(file, formats=_FORMATS)
-            if image.width * image.height > MAX_IMAGE_PIXELS:
-                raise DatasetError.in_file(path, too_large)
-            if image.mode == "F":
-                raise DatasetError.in_file(path, "has floating-point pixels; save it with 8 or 16 bits")
+            _check_size_and_mode(path, image)
             yield file, image
         except Image.DecompressionBombError as error:
-            raise DatasetError.in_file(path, too_large) from error
+            raise DatasetError.in_file(path, _TOO_LARGE) from error
         except UnidentifiedImageError as error:
-            raise DatasetError.in_file(path, "is not a readable image") from error
+            cause = f"is not a readable image; the formats are {', '.join(_FORMATS)}"
+            raise DatasetError.in_file(path, cause) from error
+        except DamagedJpegError as error:
+            raise DatasetError.in_file(path, f"is damaged ({error})") from error
         except _PILLOW_ERRORS as error:
             raise DatasetError.in_file(path, f"is not a readable image: {error}") from error
+
+
+def _check_size_and_mode(path: str, image: Image.Image) -> None:
+    if image.width * image.height > MAX_IMAGE_PIXELS:
+        raise DatasetError.in_file(path, _TOO_LARGE)
+    if image.mode == "F":
+        raise DatasetError.in_file(path, "has floating-point pixels; save it with 8 or 16 bits")
+
+
+def _pages(image: Image.Image) -> list[int]:
+    if image.format in _JPEG or not getattr(image, "is_animated", False):
+        return [0]
+    pages = list(range(getattr(image, "n_frames", 1)))
+    if isinstance(image, TiffImagePlugin.TiffImageFile):
+        pages[1:] = [page for page in pages[1:] if _is_tiff_page(image, page)]
+        image.seek(0)
+    return pages
+
+
+def _has_more_pages(image: Image.Image) -> bool:
+    try:
+        return len(_pages(image)) > 1
+    except _PILLOW_ERRORS:  # the first may still be whole
+        image.seek(0)
+        return True
+
+
+def _is_tiff_page(image: TiffImagePlugin.TiffImageFile, page: int) -> bool:
+    image.seek(page)
+    return not image.tag_v2.get(_TIFF_SUBFILE_TYPE, 0) & _TIFF_PREVIEW_OR_MASK
 
 
 def _orientation(image: Image.Image) -> Orientation:
@@ -124,15 +197,82 @@ def _orientation(image: Image.Image) -> Orientation:
     return Orientation()
 
 
-def _decode(file: BinaryIO, image: Image.Image, jpeg_flags: int) -> Pixels:
-    if image.format in ("JPEG", "MPO") and image.mode != "CMYK":
+def _upright(orientation: Orientation, pixels: Pixels) -> Pixels:
+    if orientation.transpose:
+        pixels = np.asarray(cv2.transpose(pixels))
+    if orientation.flip_x:
+        pixels = np.asarray(cv2.flip(pixels, 1))
+    if orientation.flip_y:
+        pixels = np.asarray(cv2.flip(pixels, 0))
+    return pixels
+
+
+def _try_pixels(file: BinaryIO, image: Image.Image) -> str | None:
+    """Raises if they cannot be decoded, and else returns any defect."""
+    if image.format not in _JPEG:
+        image.load()
+        return None
+    file.seek(0)
+    return decode_jpeg(file.read(), is_cmyk=image.mode == "CMYK", check_only=True).defect
+
+
+def _decode(file: BinaryIO, image: ImageFile.ImageFile, pixel_format: PixelFormat) -> Pixels:
+    if image.format in _JPEG:
         file.seek(0)
-        flags = jpeg_flags | cv2.IMREAD_IGNORE_ORIENTATION
-        if (pixels := cv2.imdecode(np.frombuffer(file.read(), np.uint8), flags)) is not None:
-            return np.asarray(pixels)
-        # OpenCV gives no cause; Pillow does, and accepts a file that lacks only its end mark.
+        return decode_jpeg(file.read(), is_cmyk=image.mode == "CMYK").pixels
+    # Pillow keeps a colour's high byte, which is all that the full range asks for.
+    if pixel_format.range == FULL_16_BITS or (values := _deep_values(file, image)) is None:
+        return convert_image(image, pixel_format)
+    has_alpha = values.shape[2] == 4 and _is_alpha(image, values[..., 3], pixel_format)
+    return to_rgb(values, pixel_format.range, has_alpha=has_alpha)
+
+
+def _deep_values(file: BinaryIO, image: ImageFile.ImageFile) -> NDArray[Any] | None:
+    """`[H, W, C]` of an image with more than 8 bits to a channel, else None."""
     if image.mode.startswith("I"):
-        image = Image.fromarray((np.asarray(image).clip(0, 0xFFFF) >> 8).astype(np.uint8))
-    elif image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return np.array(image if image.mode == "RGB" else image.convert("RGB"))
+        return np.asarray(image)[..., None]
+    if image.mode not in ("RGB", "RGBA") or not _has_16_bit_colours(image):
+        return None
+    page = image.tell()
+    if isinstance(image, TiffImagePlugin.TiffImageFile) and image.tag_v2.get(TiffImagePlugin.PLANAR_CONFIGURATION) == 2:
+        return _read_planes(file, page, _EXIF_ORIENTATIONS.get(image.tag_v2.get(ExifTags.Base.Orientation, 1)))
+    _, pages = cv2.imdecodemulti(np.memmap(file, mode="r"), cv2.IMREAD_UNCHANGED, range=(page, page + 1))
+    if not pages:
+        raise ValueError("its 16-bit pixels cannot be decoded")
+    return np.asarray(cv2.cvtColor(pages[0], cv2.COLOR_BGRA2RGBA if pages[0].shape[2] == 4 else cv2.COLOR_BGR2RGB))
+
+
+def _read_planes(file: BinaryIO, page: int, orientation: Orientation | None) -> NDArray[Any]:
+    """A TIFF that stores one band after another, which OpenCV would scramble."""
+    import tifffile
+
+    file.seek(0)
+    try:
+        planes = tifffile.imread(file, key=page)
+    except (ImportError, zlib.error) as error:  # for LZW it names the package that it needs
+        raise ValueError(error) from error
+    return _upright(orientation or Orientation(), np.ascontiguousarray(planes[:4].transpose(1, 2, 0)))
+
+
+def _has_16_bit_colours(image: ImageFile.ImageFile) -> bool:
+    if isinstance(image, TiffImagePlugin.TiffImageFile):
+        return bool(np.max(image.tag_v2.get(TiffImagePlugin.BITSPERSAMPLE, 1)) == 16)
+    arguments: Any = image.tile[0].args if image.tile else None
+    if image.format == "PPM":  # the raw mode, and the highest value unless that is 255
+        return isinstance(arguments, tuple) and arguments[-1] > 255
+    return image.format == "PNG" and ";16" in str(arguments)
+
+
+def _is_alpha(image: Image.Image, band: NDArray[Any] | None, pixel_format: PixelFormat) -> bool:
+    """Whether the fourth band is transparency.
+
+    In a TIFF it is as often infrared, and GDAL and tifffile label any fourth band alpha by default. So there it must
+    also look like alpha: mostly opaque or clear.
+    """
+    if not isinstance(image, TiffImagePlugin.TiffImageFile) or pixel_format.fourth_band_is_alpha:
+        return True
+    if not any(image.tag_v2.get(TiffImagePlugin.EXTRASAMPLES, ())[:1]):
+        return False
+    band = np.asarray(image.getchannel("A")) if band is None else band
+    opaque = band == np.iinfo(band.dtype).max
+    return bool(opaque.any() and (opaque | (band == 0)).mean() > 0.5)

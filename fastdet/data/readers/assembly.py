@@ -99,6 +99,8 @@ def _inspect_images(draft: Draft) -> Iterator[ImageHeader]:
         except DatasetError as error:
             draft.problems += error.problems
             header = _UNREADABLE
+        if header.defect:
+            draft.report(image.path, header.defect)
         pixels += header.width * header.height
         yield header
 
