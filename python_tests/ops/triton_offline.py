@@ -1,20 +1,26 @@
-"""Compiles one family's Triton kernels without a GPU, and prints what came of it as JSON.
+"""Compiles and launches Triton kernels without a GPU, on CPU tensors and a driver that only notes each launch.
 
-The interpreter replaces Triton's language when it is imported, so this runs as a process of its own. The backend runs
-on CPU tensors up to the launch itself.
+The interpreter replaces Triton's language when it is imported, so this runs as a process of its own. Each line of its
+input names a function here and its arguments, and it answers with a line of JSON.
 """
 
+import builtins
 import json
 import re
 import sys
+import traceback
+import warnings
 from importlib import import_module
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
+import triton
 from triton.backends.compiler import GPUTarget
 
 import fastdet
 from fastdet.backends import selection
+from fastdet.ops.coding import triton as coding
 from fastdet.ops.core.triton import launch
 from python_tests.ops.examples import Example, map_floats
 from python_tests.ops.specs import Sizes
@@ -39,8 +45,12 @@ def describe(compiled):
         "inexact": sorted(set(INEXACT.findall(ptx))),
         "approximate_division": re.findall(r"\bdiv\.(?:full|approx)\S+", ptx),
         "atomics": re.findall(r"\b(?:atom|red)\.\S+", ptx),
-        "wide_loads": len(re.findall(r"\bld\.global\S*\.v4\.", ptx)),
     }
+
+
+def all_kernels(prefix):
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith(prefix)]
+    return [value for module in modules for value in vars(module).values() if isinstance(value, launch.Kernel)]
 
 
 class Unlaunched:
@@ -76,7 +86,6 @@ def compile_family(family):
                 example.step(map_floats(convert, example.tensors))
 
     with (
-        mock.patch("torch.cuda.current_device", return_value=-1),
         mock.patch.object(launch, "INTERFACE_ERRORS", ()),
         mock.patch.dict(selection.LOADERS, triton=lambda: selection.Backend(selection._triton_kernel, ("cpu",))),
         fastdet.use_backend("triton"),
@@ -89,10 +98,59 @@ def compile_family(family):
             run("sizes", torch.clone, sizes)
         run("sizes", channels_first, SIZES[1])
 
-    modules = [module for name, module in sys.modules.items() if name.startswith(f"fastdet.ops.{family}.")]
-    kernels = [value for module in modules for value in vars(module).values() if isinstance(value, launch.Kernel)]
-    return {"kernels": [kernel.function.__name__ for kernel in kernels], "records": records}
+    return {
+        "kernels": [kernel.function.__name__ for kernel in all_kernels(f"fastdet.ops.{family}.")],
+        "records": records,
+    }
+
+
+def launch_decoding(layout, error=None):
+    """Each of two calls' launch or error, when the first direct launch raises the built-in `error`."""
+    launches = []
+
+    def launcher(source, metadata):
+        def note(*arguments):
+            (offsets, *strides), _priors, _boxes, *scalars = arguments[-7:]
+            direct = isinstance(offsets, int)
+            in_place = (offsets if direct else offsets.data_ptr()) == values.data_ptr()
+            launches.append({"direct": direct, "in_place": in_place, "strides": strides, "scalars": scalars})
+
+        return note
+
+    def load_binary(name, binary, *_):
+        return None, None, 0, 0, 1024  # the module, function, registers, spills and most threads
+
+    utils = SimpleNamespace(load_binary=load_binary, get_device_properties=lambda _: {"max_shared_mem": 48 * 1024})
+    driver = mock.Mock(launcher_cls=launcher, utils=utils, get_current_target=lambda: GPUTarget("cuda", 90, 32))
+    triton.runtime.driver.set_active(driver)
+    values = {"contiguous": torch.clone, "channels-first": channels_first}[layout](torch.ones(2, 70, 4))
+    outcomes = [vars(builtins)[error]("changed"), mock.DEFAULT] if error else None
+    with (
+        mock.patch.object(coding._decode, "compile", wraps=coding._decode.compile, side_effect=outcomes),
+        warnings.catch_warnings(record=True) as warned,
+    ):
+        for _ in range(2):
+            try:
+                coding.decode_boxes(values, torch.ones(70, 4), 0.1, 0.2)
+            except RuntimeError as failure:
+                launches.append(str(failure))
+    return {"launches": launches, "warnings": [str(warning.message) for warning in warned]}
+
+
+def box_loads():
+    """The kinds of load with which decoding reads contiguous boxes, by whether they are aligned."""
+    target, forms = GPUTarget("cuda", 90, 32), [torch.float32] * 3
+    listings = [coding._decode.compile(forms, aligned, target).asm["ptx"] for aligned in (True, False)]
+    return [sorted(set(re.findall(r"\bld\.global\S*", ptx))) for ptx in listings]
 
 
 if __name__ == "__main__":
-    print(json.dumps(compile_family(sys.argv[1])))
+    torch.cuda.current_device = lambda: -1  # as for CPU tensors
+    for line in sys.stdin:
+        for kernel in all_kernels("fastdet.ops."):
+            kernel.variants.clear()
+        function, *arguments = line.split()
+        try:
+            print(json.dumps({"result": globals()[function](*arguments)}), flush=True)
+        except Exception:
+            print(json.dumps({"error": traceback.format_exc()}), flush=True)
