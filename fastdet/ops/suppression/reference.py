@@ -12,9 +12,9 @@ CHUNK = 256
 def suppress(boxes: Tensor, groups: Tensor, alive: Tensor, iou_threshold: float, limit: int) -> Tensor:
     """Which of the `alive` rows of `boxes [B,N,4]`, sorted best first, are among the first `limit` to survive."""
 
-    def conflicts(rivals: Tensor, rival_groups: Tensor, chunk: slice) -> Tensor:
-        same_group = rival_groups[:, :, None] == groups[:, None, chunk]
-        return same_group & (box_iou(rivals, boxes[:, chunk]) > iou_threshold)
+    def conflicts(others: Tensor, other_groups: Tensor, chunk: slice) -> Tensor:
+        same_group = other_groups[:, :, None] == groups[:, None, chunk]
+        return same_group & (box_iou(others, boxes[:, chunk]) > iou_threshold)
 
     kept = torch.zeros_like(alive)
     for start in range(0, boxes.shape[1], CHUNK):
@@ -23,9 +23,9 @@ def suppress(boxes: Tensor, groups: Tensor, alive: Tensor, iou_threshold: float,
         if not (alive[:, start:].any(1) & (counts < limit)).any():
             break
         earlier = first_true(kept[:, :start], int(counts.max()))
-        rivals = conflicts(gather_boxes(boxes, earlier), groups.gather(1, earlier), chunk)
-        free = alive[:, chunk] & ~(rivals & kept.gather(1, earlier)[:, :, None]).any(1)
-        # Each pass settles at least one more box, and the fixed point is the greedy answer.
+        overlaps = conflicts(gather_boxes(boxes, earlier), groups.gather(1, earlier), chunk)
+        free = alive[:, chunk] & ~(overlaps & kept.gather(1, earlier)[:, :, None]).any(1)
+        # Each pass decides at least one more box, and the fixed point is the greedy answer.
         beats = conflicts(boxes[:, chunk], groups[:, chunk], chunk).triu(1)
         survivors = free
         while not torch.equal(survivors, updated := free & ~(beats & survivors[:, :, None]).any(1)):

@@ -10,6 +10,7 @@ or none of these. Triton spreads a block over the threads to suit the layout, so
 the order of a `tl.sum`; add floats with `sums.pairwise_sum`, so that every layout gives the same bits.
 """
 
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import triton
@@ -20,6 +21,8 @@ from torch import Tensor
 # An `[N,C]` tensor is one image, and further leading axes count as images.
 Strided: TypeAlias = tl.tuple
 
+_device_function: Callable[[Callable[..., Any]], Any] = triton.jit  # `launch` imports this module
+
 
 def with_strides(tensor: Tensor) -> tuple[Any, ...]:
     if tensor.is_contiguous():
@@ -29,7 +32,7 @@ def with_strides(tensor: Tensor) -> tuple[Any, ...]:
     return tensor, *tensor.stride()
 
 
-@triton.jit
+@_device_function
 def locate_rows(array: Strided, image: tl.tensor, row: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tuple:
     """A pointer to the first element of each row, and the step from one column to the next. `image` has 64 bits."""
     if len(array) == 1:
@@ -38,7 +41,7 @@ def locate_rows(array: Strided, image: tl.tensor, row: tl.tensor, rows: tl.tenso
         return array[0] + image * array[1] + row.to(tl.int64) * array[2], array[3]
 
 
-@triton.jit
+@_device_function
 def load_columns(rows: tl.tuple, column: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """A block with these columns of each located row. Masked elements hold no particular value."""
     first, step = rows
