@@ -65,6 +65,17 @@ class AnchorIndex {
     return {to_beat, lowest_lane(best == to_beat ? anchors : broadcast(Integer<T>(INT32_MAX)))};
   }
 
+  // The box's best anchor. `truth` also replaces the best truth of each anchor within the threshold that it overlaps
+  // more than `best_ious` says. Both arrays are padded.
+  BestAnchor<T> offer(const Box<T>& box, Integer<T> truth, T threshold, T* best_ious, Integer<T>* best_truths) const {
+    return search(box, threshold, [=](int64_t first, Lanes<T> ious) FASTDET_LAMBDA {
+      const Lanes<T> earlier = load(best_ious + first);
+      store(best_truths + first, ious > earlier ? broadcast(truth) : load(best_truths + first));
+      store(best_ious + first, at_least(earlier, ious));
+      return ious;
+    });
+  }
+
  private:
   // Each lane describes a set of anchors.
   struct Summary {

@@ -20,19 +20,6 @@ Matcher<T>::Matcher(const Matching<T>& matching, const AnchorIndex<T>& index)
   fill<Integer<T>>(owners_, index.padded_count(), -1);
 }
 
-// The truth's best prior. It also becomes the match of each prior that it overlaps more than any truth so far.
-template <class T>
-BestAnchor<T> Matcher<T>::offer(const Box<T>& box, Integer<T> truth) {
-  T* best_ious = best_ious_;
-  Integer<T>* matches = matches_;
-  return index_.search(box, matching_.iou_threshold, [&](int64_t first, Lanes<T> ious) FASTDET_LAMBDA {
-    const Lanes<T> earlier = load(best_ious + first);
-    store(matches + first, ious > earlier ? broadcast(truth) : load(matches + first));
-    store(best_ious + first, at_least(earlier, ious));
-    return ious;
-  });
-}
-
 // The truth's best prior among those that prefer it to their owners.
 template <class T>
 BestAnchor<T> Matcher<T>::propose(const Box<T>& box, Integer<T> truth) const {
@@ -54,7 +41,7 @@ const Integer<T>* Matcher<T>::match(int64_t image) {
   int64_t suitors = 0;
   for (int64_t truth = 0; truth < truth_count; ++truth) {
     if (!is_object(box_of(truth), matching_.truths.labels[image][truth])) continue;
-    choices_[truth] = offer(box_of(truth), truth);
+    choices_[truth] = index_.offer(box_of(truth), truth, threshold, best_ious_, matches_);
     by_best_iou_[suitors++] = {~order_key(choices_[truth].iou), Key(truth)};
   }
   // The order does not change the outcome, but the strongest first are seldom displaced.

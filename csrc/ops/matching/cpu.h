@@ -17,7 +17,6 @@ class Matcher {
   const Integer<T>* match(int64_t image);
 
  private:
-  BestAnchor<T> offer(const Box<T>& box, Integer<T> truth);
   BestAnchor<T> propose(const Box<T>& box, Integer<T> truth) const;
 
   const Matching<T>& matching_;

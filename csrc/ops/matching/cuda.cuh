@@ -6,22 +6,20 @@
 // the same way, so this ends in exactly the greedy matching.
 #pragma once
 
-#include "core/cuda/geometry.cuh"
+#include "core/cuda/anchor_tile.cuh"
 #include "core/cuda/selection.cuh"
 #include "ops/matching/problem.h"
 
 namespace fastdet::cuda {
 
-constexpr int kPriorsPerLane = 2;  // few, as the largest priors meet every truth, one after another
-constexpr int kMatchTile = kPriorsPerLane * kWarp;
 constexpr int kMaxSegments = 160;  // keeps the scratch memory linear in the truths
 
 template <class T>
 struct MatchPlan : Matching<T> {
   MatchPlan(Device& device, const Matching<T>& matching) : Matching<T>(matching) {
-    const int64_t tiles = divide_up(matching.prior_count, kMatchTile);
+    const int64_t tiles = divide_up(matching.prior_count, kAnchorTile);
     const int64_t truths = matching.truths.batch * matching.truths.count;
-    span = int(larger<int64_t>(divide_up(tiles, kMaxSegments), 1) * kMatchTile);
+    span = int(larger<int64_t>(divide_up(tiles, kMaxSegments), 1) * kAnchorTile);
     segments = int(divide_up(matching.prior_count, span));
     segment_bests = device.allocate<Rank<T>>(truths * (segments + 2));
     claims = segment_bests + truths * segments;
@@ -36,66 +34,34 @@ struct MatchPlan : Matching<T> {
 
 template <class T>
 __device__ inline Box<T> prior_box(const Matching<T>& matching, int prior) {
-  if (prior >= matching.prior_count) return nowhere<T>();
-  const Box<T> box = corners(load_row<Centred, T>(matching.priors, prior));
-  return is_finite(box) ? box : nowhere<T>();
-}
-
-template <class T>
-__device__ inline Box<T> hull_of(const Box<T>& a, const Box<T>& b) {
-  return {smaller(a.x1, b.x1), smaller(a.y1, b.y1), larger(a.x2, b.x2), larger(a.y2, b.y2)};
+  return corners(load_row<Centred, T>(matching.priors, prior));
 }
 
 template <class T, class Index>
 __device__ inline void match_tile(const MatchPlan<T>& plan, int64_t image, int segment, int first, Index* matches) {
-  Box<T> priors[kPriorsPerLane], hull = nowhere<T>();
-  T areas[kPriorsPerLane], best_iou[kPriorsPerLane];
-  int best_truth[kPriorsPerLane];
-#pragma unroll
-  for (int slot = 0; slot < kPriorsPerLane; ++slot) {
-    priors[slot] = prior_box(plan, first + slot * kWarp + lane());
-    areas[slot] = area(priors[slot]);
-    hull = hull_of(hull, priors[slot]);
-    best_iou[slot] = 0;
-    best_truth[slot] = -1;
-  }
-  hull = warp_reduce(hull, [](const Box<T>& a, const Box<T>& b) { return hull_of(a, b); });
-
+  AnchorTile<T> tile(first, plan.prior_count, [&](int prior) { return prior_box(plan, prior); });
   for (int base = 0; base < plan.truths.count; base += kWarp) {
-    const bool present = base + lane() < plan.truths.count;
-    const int64_t own = image * plan.truths.count + base + lane();
-    const Box<T> own_box = present ? load_row<Box, T>(plan.truths.boxes[image], base + lane()) : nowhere<T>();
-    const bool counts = present && is_object(own_box, plan.truths.labels[image][base + lane()]);
-    // Until it overlaps one, a prior's best truth is the first, which a threshold of 0 accepts.
-    if (const unsigned objects = vote(counts); objects && best_truth[0] < 0) {
-      for (int& truth : best_truth) truth = base + __ffs(objects) - 1;
-    }
     Rank<T> own_best = 0;
-    for (unsigned near = vote(counts && touch(own_box, hull)); near; near &= near - 1) {
-      const int source = __ffs(near) - 1;
-      const Box<T> truth = from_lane(own_box, source);
-      const T truth_area = area(truth);
+    tile.meet(plan.truths, image, base, [&](int source, const T(&ious)[kAnchorsPerLane]) {
       T top = 0;
       int top_slot = 0;
 #pragma unroll
-      for (int slot = 0; slot < kPriorsPerLane; ++slot) {
-        const T overlap = iou(truth, truth_area, priors[slot], areas[slot]);
-        if (overlap > best_iou[slot]) best_iou[slot] = overlap, best_truth[slot] = base + source;
-        if (overlap > top) top = overlap, top_slot = slot;
+      for (int slot = 0; slot < kAnchorsPerLane; ++slot) {
+        if (ious[slot] > top) top = ious[slot], top_slot = slot;
       }
       const Rank<T> best = warp_best(top > 0 ? rank_of(top, first + top_slot * kWarp + lane()) : 0);
       if (lane() == source) own_best = best;
-    }
-    if (present) {
-      Rank<T>& stored = plan.segment_bests[own * plan.segments + segment];
+    });
+    if (base + lane() < plan.truths.count) {
+      Rank<T>& stored = plan.segment_bests[(image * plan.truths.count + base + lane()) * plan.segments + segment];
       stored = first == segment * plan.span ? own_best : larger(stored, own_best);
     }
   }
 #pragma unroll
-  for (int slot = 0; slot < kPriorsPerLane; ++slot) {
+  for (int slot = 0; slot < kAnchorsPerLane; ++slot) {
     const int prior = first + slot * kWarp + lane();
     if (prior >= plan.prior_count) break;
-    matches[image * plan.prior_count + prior] = best_iou[slot] >= plan.iou_threshold ? best_truth[slot] : -1;
+    matches[image * plan.prior_count + prior] = tile.best_iou[slot] >= plan.iou_threshold ? tile.best_truth[slot] : -1;
   }
 }
 
@@ -106,7 +72,7 @@ __device__ inline void match_by_threshold(const MatchPlan<T>& plan, Index* match
   if (image >= plan.truths.batch) return;
   const int segment = int(task % plan.segments);
   const int end = int(smaller(int64_t(segment + 1) * plan.span, plan.prior_count));
-  for (int first = segment * plan.span; first < end; first += kMatchTile) {
+  for (int first = segment * plan.span; first < end; first += kAnchorTile) {
     match_tile(plan, image, segment, first, matches);
   }
 }

@@ -5,14 +5,14 @@ from torch import Tensor
 from fastdet.ops.core.tracing import has_values
 
 
-def check_label_range(labels: Tensor, num_classes: int) -> None:
+def check_label_range(
+    labels: Tensor, num_classes: int, name: str = "labels", lowest: int = -1, codes: str = "or -1 for padding"
+) -> None:
     """Raise for a bad label where that needs no wait for a device. Elsewhere the kernels turn their result NaN."""
     if not has_values(labels) or not labels.is_cpu or labels.numel() == 0:
         return
     extremes = labels.aminmax()
-    lowest, highest = extremes.min.item(), extremes.max.item()
-    if lowest < -1 or highest >= num_classes:
-        raise ValueError(
-            f"labels must be in 0..{num_classes - 1} for {num_classes} classes, or -1 for padding, "
-            f"got {lowest if lowest < -1 else highest}"
-        )
+    least, most = extremes.min.item(), extremes.max.item()
+    if least < lowest or most >= num_classes:
+        got = least if least < lowest else most
+        raise ValueError(f"{name} must be in 0..{num_classes - 1} for {num_classes} classes, {codes}, got {got}")
