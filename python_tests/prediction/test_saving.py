@@ -164,7 +164,8 @@ def test_coco_results_without_a_data_set_carry_names(predictor, tmp_path):
 def test_a_video_is_read_whole_or_reported(predictor, tmp_path, suffix, codec, kept):
     noise = np.random.default_rng(0).integers(0, 99, (40, 48, 64, 3), dtype=np.uint8)
     clip = save_video(noise, tmp_path / f"clip{suffix}", codec, rate=25)
-    clip.write_bytes(clip.read_bytes()[: int(clip.stat().st_size * kept)])
+    # An odd length, as a transport stream that ends between two packets is a whole one.
+    clip.write_bytes(clip.read_bytes()[: int(clip.stat().st_size * kept) | 1])
     report = predict_files(predictor, clip, tmp_path / "out", pictures=False)
     assert [clip.name in str(failure) for failure in report.failures] == ([] if kept == 1 else [True])
     assert report.images == 0
