@@ -1,14 +1,19 @@
-"""Whether a video file is as long as its container says.
+"""Whether a video file holds all that its container says.
 
-FFmpeg ends a cut video without an error, and most containers state no number of frames. But all are chains of chunks
-that state their sizes. Each function here takes a chunk's first bytes and gives the distance to the next chunk to look
-at, or None where there is nothing more to check.
+FFmpeg ends a cut video and skips a hole without an error, and most containers state no number of frames. But all are
+chains of chunks that state their sizes. A `Step` takes a chunk's first bytes and gives the distance to the next chunk
+to look at, or None where there is nothing more to check.
 """
 
 import os
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import BinaryIO
 
+Step = Callable[[bytes], int | None]
+
+_HOLE = bytes(4096)  # as an unfinished download or a lost disk block leaves
 _HEAD_BYTES = 24
 _EBML_MAGIC = b"\x1a\x45\xdf\xa3"
 _EBML_SEGMENT, _EBML_CLUSTER = b"\x18\x53\x80\x67", b"\x1f\x43\xb6\x75"
@@ -18,27 +23,44 @@ _MP4_BOXES = (b"ftyp", b"moov", b"mdat", b"moof", b"free", b"skip", b"wide", b"u
 _TRANSPORT_SYNC = b"\x47"
 
 
-def is_cut_short(path: Path) -> bool:
+def is_incomplete(path: Path) -> bool:
     with path.open("rb") as file:
-        size, position = os.fstat(file.fileno()).st_size, 0
-        chunk_size = _chunk_reader(file.read(_HEAD_BYTES))
-        while chunk_size is not None and position < size:
-            file.seek(position)
-            if not (step := chunk_size(file.read(_HEAD_BYTES).ljust(_HEAD_BYTES, b"\0"))):
-                return False
-            position += step
-    return position > size
+        size, head = os.fstat(file.fileno()).st_size, file.read(_HEAD_BYTES)
+        outer = _mp4_box if head[4:8] in _MP4_BOXES else _OUTER_CHUNKS.get(head[:4])
+        if outer is not None and _walk(file, size, outer) > size:
+            return True
+        if (packet := _packet_step(head)) is None or outer is _mp4_box:
+            return False
+        end = _walk(file, size, packet)
+        file.seek(min(end, size))
+        return end > size or file.read(len(_HOLE)) == _HOLE
 
 
-def _chunk_reader(head: bytes) -> Callable[[bytes], int | None] | None:
-    if head[4:8] in _MP4_BOXES:
-        return _mp4_box
-    if head.startswith(_TRANSPORT_SYNC):
-        return lambda packet: 188 if packet.startswith(_TRANSPORT_SYNC) else None
-    by_magic = {b"RIFF": _riff_chunk, _EBML_MAGIC: _ebml_element, _ASF_HEADER: _asf_object, b"\0\0\1\xba": _mpeg_packet}
-    if head[:4] not in by_magic and head[4:5] == _TRANSPORT_SYNC:  # a camcorder's packets start with their time
-        return lambda packet: 192 if packet[4:5] == _TRANSPORT_SYNC else None
-    return by_magic.get(head[:4])
+def _walk(file: BinaryIO, size: int, step: Step) -> int:
+    """Where the chain of chunks ends."""
+    position = 0
+    while position < size:
+        file.seek(position)
+        if not (distance := step(file.read(_HEAD_BYTES).ljust(_HEAD_BYTES, b"\0"))):
+            break
+        position += distance
+    return position
+
+
+def _packet_step(head: bytes) -> Step | None:
+    """For the containers that can be followed from packet to packet."""
+    if head.startswith(_EBML_MAGIC):
+        return partial(_ebml_element, descend=True)
+    if head.startswith(_MPEG_START):
+        return _mpeg_packet
+    for offset in (0, 4):  # a camcorder's transport packets start with their time
+        if head[offset : offset + 1] == _TRANSPORT_SYNC and head[:4] not in _OUTER_CHUNKS:
+            return partial(_transport_packet, offset=offset)
+    return None
+
+
+def _transport_packet(head: bytes, *, offset: int) -> int | None:
+    return 188 + offset if head[offset : offset + 1] == _TRANSPORT_SYNC else None
 
 
 def _mp4_box(head: bytes) -> int | None:
@@ -55,7 +77,7 @@ def _asf_object(head: bytes) -> int | None:
     return int.from_bytes(head[16:24], "little") if head[:4] in (_ASF_HEADER, _ASF_DATA) else None
 
 
-def _ebml_element(head: bytes) -> int | None:
+def _ebml_element(head: bytes, *, descend: bool = False) -> int | None:
     """Matroska and WebM. An id and a size each have as many bytes as their first has leading zeros, and one more."""
     id_bytes = 9 - head[0].bit_length()
     size_bytes = 9 - head[id_bytes].bit_length()
@@ -63,9 +85,9 @@ def _ebml_element(head: bytes) -> int | None:
         return None
     unknown = (1 << 7 * size_bytes) - 1
     size = int.from_bytes(head[id_bytes : id_bytes + size_bytes]) & unknown
-    if size == unknown:  # a live recording: go on with the elements inside
-        return id_bytes + size_bytes if head[:4] in (_EBML_SEGMENT, _EBML_CLUSTER) else None
-    return id_bytes + size_bytes + size
+    if descend and head[:4] in (_EBML_SEGMENT, _EBML_CLUSTER):
+        return id_bytes + size_bytes
+    return None if size == unknown else id_bytes + size_bytes + size  # a live recording cannot know its size
 
 
 def _mpeg_packet(head: bytes) -> int | None:
@@ -74,3 +96,6 @@ def _mpeg_packet(head: bytes) -> int | None:
     if head[3] == _MPEG_PACK:
         return 14 + (head[13] & 7) if head[4] & 0x40 else 12  # MPEG-2, or MPEG-1
     return 6 + int.from_bytes(head[4:6])
+
+
+_OUTER_CHUNKS: dict[bytes, Step] = {b"RIFF": _riff_chunk, _EBML_MAGIC: _ebml_element, _ASF_HEADER: _asf_object}

@@ -121,8 +121,10 @@ class Predictor:
         try:
             with torch.inference_mode(), autocast(self.device, self.dtype):
                 outputs = self._model(images)
-                best_scores = self._model.candidates(outputs)[1].nan_to_num(-1.0).amax(dim=(1, 2))
-                return self._model.detect(outputs, **self._options()), best_scores
+                found = self._model.detect(outputs, **self._options())
+                if self.device.type == "cpu" and found.counts.all():  # a GPU would have to be waited for
+                    return found, found.scores[:, 0]
+                return found, self._model.candidates(outputs)[1].nan_to_num(-1.0).amax(dim=(1, 2))
         except torch.OutOfMemoryError as error:
             raise FastdetError(f"{self.device} has no room for {len(images)} images; lower the batch size") from error
 

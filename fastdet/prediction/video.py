@@ -12,7 +12,7 @@ from fastdet.data.images.decoding import Pixels
 from fastdet.data.own_files import mark_as_own
 from fastdet.errors import FastdetError
 from fastdet.files import atomic_write
-from fastdet.prediction.containers import is_cut_short
+from fastdet.prediction.containers import is_incomplete
 
 # These containers state their number of frames; for the others OpenCV estimates it.
 _COUNTED_SUFFIXES = frozenset({".3gp", ".avi", ".m4v", ".mov", ".mp4"})
@@ -79,8 +79,8 @@ def read_video(path: Path) -> Iterator[Pixels]:
         raise FastdetError(f"{path}: is damaged after its first {count:,} frames; the later ones were not read")
     if count < _WHOLE_SHARE * (declared := video_facts(path).frames):
         raise FastdetError(f"{path}: only {count} of its {declared} frames can be read")
-    if is_cut_short(path):
-        raise FastdetError(f"{path}: is cut short after {count:,} frames")
+    if is_incomplete(path):
+        raise FastdetError(f"{path}: is cut short or has a hole; only {count:,} frames can be read")
 
 
 def write_video(pictures: Iterator[Pixels], path: Path, rate: float) -> None:

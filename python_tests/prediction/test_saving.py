@@ -200,3 +200,15 @@ def test_a_folders_gif_is_read_and_other_pictures_are_named(predictor, tmp_path)
     report = predict_files(predictor, tmp_path, tmp_path / "out")
     assert (report.images, report.detections) == (1, 1)
     assert [Path(str(failure).partition(": ")[0]).name for failure in report.failures] == ["b.nef", "c.HEIC"]
+
+
+@pytest.mark.parametrize(("suffix", "codec"), [(".mkv", "mp4v"), (".mpg", "mpg2"), (".mts", "mpg2"), (".mp4", "mp4v")])
+def test_a_video_with_a_hole_is_reported(predictor, tmp_path, suffix, codec):
+    noise = np.random.default_rng(0).integers(0, 255, (40, 96, 128, 3), dtype=np.uint8)
+    clip = save_video(noise, tmp_path / f"clip{suffix}", codec, rate=25)
+    content = bytearray(clip.read_bytes())
+    fifth = len(content) // 5
+    content[fifth : 2 * fifth] = bytes(fifth)
+    clip.write_bytes(content)
+    (failure,) = predict_files(predictor, clip, tmp_path / "out", pictures=False).failures
+    assert clip.name in str(failure)
