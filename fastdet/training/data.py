@@ -1,12 +1,12 @@
 """A run's training and validation images."""
 
 import os
-from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from fastdet.data import Split, read_dataset
+from fastdet.data.readers.assembly import REPEATED
 from fastdet.evaluation.held_out import image_keys, same_images, unseen_images
 from fastdet.models.model_file import read_notes
 from fastdet.models.tensor_files import TensorFile
@@ -41,9 +41,11 @@ def read_run_data(
 ) -> RunData:
     """`resumed` is the state that the run goes on from."""
     dataset = read_dataset(path, format=settings.format, train_split=settings.train_split, seed=settings.seed)
-    earlier: Mapping[str, Any] = {}
+    earlier: dict[str, Any] = {}
     if resumed is not None:  # it has its own record, and the weights may be gone
         earlier = resumed.description or {}
+        if dataset.totals.boxes.left_out.get(REPEATED):
+            earlier.pop("fingerprint", None)  # format 1 hashed the repeats too, so its hash can never match
     elif settings.weights is not None:
         earlier = read_notes(settings.weights)
     held_out, trained_on = earlier.get("held_out", []), earlier.get("trained_on", [])

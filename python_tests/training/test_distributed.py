@@ -51,3 +51,7 @@ def test_the_group_writes_one_run_and_resumes_it(reports, folder):
 
 def test_a_folder_in_use_is_refused_by_every_process(reports):
     assert all("tâken is in use by another training" in report["refusal"] for report in reports)
+
+
+def test_every_process_learns_of_every_bad_image(reports):
+    assert [report["bad_images"] for report in reports] == [{0: "é", 1: "é.", 9: "both"}] * 2

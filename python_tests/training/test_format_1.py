@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import fastdet
 from fastdet.errors import FastdetError
 from fastdet.models import load_model, save_model
-from fastdet.models.tensor_files import read_tensors
+from fastdet.models.tensor_files import read_tensors, write_tensors
 from fastdet.pixel_format import PixelFormat
 from python_tests.training.format_1.write_files import results
 from python_tests.training.small import write_squares
@@ -53,4 +53,13 @@ def test_it_resumes_without_an_image_but_not_on_other_objects(old_run, data, tmp
         fastdet.train(write_squares(tmp_path / "other", ("green", "red")), old_run, resume=True, progress=False)
     for file in (data / "train").glob("3.*"):
         file.unlink()
+    assert len(fastdet.train(data, old_run, resume=True, progress=False).history) == 40
+
+
+def test_it_resumes_although_repeated_boxes_are_now_dropped(old_run, data):
+    file = data / "val/0.xml"
+    box = file.read_text().removeprefix("<annotation>").removesuffix("</annotation>")
+    file.write_text(f"<annotation>{box * 2}</annotation>")
+    tensors, description = read_tensors(old_run / "state.safetensors")
+    write_tensors(old_run / "state.safetensors", tensors, description | {"fingerprint": "with the repeat"})
     assert len(fastdet.train(data, old_run, resume=True, progress=False).history) == 40

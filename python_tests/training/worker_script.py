@@ -11,6 +11,7 @@ from fastdet.data import read_dataset
 from fastdet.errors import FastdetError
 from fastdet.models import load_model
 from fastdet.training import Settings
+from fastdet.training.bad_images import BadImages
 from fastdet.training.distributed import join_process_group
 from fastdet.training.interrupts import StopRequest
 from fastdet.training.learner import Learner
@@ -50,6 +51,13 @@ def validations(group, data, run):
     return [list(validate(model, torch.float32, 1.0, StopRequest())[:3]) for validate in validators]
 
 
+def bad_images(group):
+    """Each process meets one image of its own and one that both meet."""
+    bad = BadImages("training", 100, group, Reporter(False, is_main=False))
+    bad.add({group.rank: f"é{'.' * group.rank}", 9: "both"})
+    return bad.messages
+
+
 def refusal(data, run, settings):
     try:
         fastdet.train(data, run, epochs=1, **settings)
@@ -69,4 +77,4 @@ if __name__ == "__main__":
             "validations": validations(group, data, folder / "run"),
             "ap": result.ap,
         }
-        torch.save(report | {"refusal": refused}, folder / f"{group.rank}.pt")
+        torch.save(report | {"refusal": refused, "bad_images": bad_images(group)}, folder / f"{group.rank}.pt")
