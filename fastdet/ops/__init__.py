@@ -7,6 +7,7 @@ Boxes are `x1, y1, x2, y2` and priors are `cx, cy, w, h`. Ground truth is padded
 # One line for each family. Importing it registers its operators.
 # ruff: noqa: F403
 from fastdet.ops.anchor_matching import *
+from fastdet.ops.assignment import *
 from fastdet.ops.coding import *
 from fastdet.ops.detection import *
 from fastdet.ops.focal import *

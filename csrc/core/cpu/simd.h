@@ -210,6 +210,15 @@ FASTDET_INLINE Integers<T> widen(Vector<Narrow, kLanes<T>> narrow) {
   return __builtin_convertvector(narrow, Integers<T>);
 }
 
+// A vector of doubles from an array of floats or doubles.
+template <class T>
+FASTDET_INLINE Lanes<double> load_doubles(const T* source) {
+#ifdef __AVX2__  // GCC would go half by half
+  if constexpr (sizeof(T) == 4) return FASTDET_X86(cvtps_pd)(load<T, kLanes<double>>(source));
+#endif
+  return __builtin_convertvector(load<T, kLanes<double>>(source), Lanes<double>);
+}
+
 // Combines all the lanes: each with its neighbour, then with the lane 2 away, and so on.
 //
 //   a b c d  ->  ab ab cd cd  ->  abcd abcd abcd abcd

@@ -25,7 +25,7 @@ def vmap_rule(operator: Callable[..., Any], names: Sequence[str], batched: Batch
         def call(replaced: dict[int, Tensor]) -> Any:
             return operator(*[replaced.get(place, value) for place, value in enumerate(arguments)])
 
-        places = [place for place, name in enumerate(names) if name in batched.names]
+        places = [place for place, name in enumerate(names) if name in batched.names and arguments[place] is not None]
         if not mapped.keys() <= set(places):
             results = [call({place: tensor[index] for place, tensor in mapped.items()}) for index in range(size)]
             if isinstance(results[0], Tensor):

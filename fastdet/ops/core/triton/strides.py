@@ -42,6 +42,19 @@ def locate_rows(array: Strided, image: tl.tensor, row: tl.tensor, rows: tl.tenso
 
 
 @_device_function
+def locate_image(array: Strided, image: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tuple:
+    """A pointer to an image, and its 64-bit row and column steps.
+
+    Unlike `array`, this may go into another tuple, where Triton 3.6 would lose a stride that is compiled in.
+    """
+    one = tl.full((), 1, tl.int64)
+    if len(array) == 1:
+        return array[0] + image * rows * columns, one * columns, one
+    else:
+        return array[0] + image * array[1], one * array[2], one * array[3]
+
+
+@_device_function
 def load_columns(rows: tl.tuple, column: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """A block with these columns of each located row. Masked elements hold no particular value."""
     first, step = rows
