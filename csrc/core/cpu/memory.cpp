@@ -1,7 +1,9 @@
 // Working memory. malloc hands large freed blocks back to the system, and faulting them in again can take longer than
-// the kernel that uses them. So each thread keeps its last few.
+// the kernel that uses them. So each thread keeps its last few. It keeps some small ones too, as a small call
+// would otherwise spend a tenth of its time in malloc.
 #include <sys/mman.h>
 
+#include <bit>
 #include <cstdlib>
 #include <stdexcept>
 #include <string>
@@ -11,7 +13,7 @@
 namespace fastdet::runtime {
 namespace {
 
-constexpr size_t kLeastKeptBytes = 32 << 10;
+constexpr size_t kMostSmallBytes = 32 << 10;
 constexpr size_t kMostKeptBytes = 16 << 20;  // in all, for one thread: enough for nms on 200,000 boxes
 constexpr int kMostKeptBlocks = 24;
 
@@ -54,15 +56,45 @@ class KeptBlocks {
   size_t bytes_ = 0;
 };
 
-thread_local KeptBlocks kept_blocks;
+// Their sizes are powers of two, with a short stack for each.
+class SmallBlocks {
+ public:
+  ~SmallBlocks() {
+    for (Stack& stack : stacks_) {
+      while (stack.count > 0) std::free(stack.blocks[--stack.count]->start);
+    }
+  }
 
-bool is_worth_keeping(size_t bytes) { return bytes >= kLeastKeptBytes && bytes <= kMostKeptBytes; }
+  Block* take(size_t bytes) {
+    Stack& stack = stacks_[std::countr_zero(bytes)];
+    return stack.count > 0 ? stack.blocks[--stack.count] : nullptr;
+  }
+
+  void keep(Block* block) {
+    Stack& stack = stacks_[std::countr_zero(block->bytes)];
+    if (stack.count == kDepth) return std::free(block->start);
+    stack.blocks[stack.count++] = block;
+  }
+
+ private:
+  static constexpr int kDepth = 8;
+
+  struct Stack {
+    Block* blocks[kDepth];
+    int count;
+  } stacks_[std::bit_width(kMostSmallBytes)] = {};
+};
+
+thread_local KeptBlocks kept_blocks;
+thread_local SmallBlocks small_blocks;
 
 }  // namespace
 
 // Aligned by hand, because glibc's aligned allocation bypasses its thread cache and costs several times as much.
 void* allocate(size_t bytes) {
-  if (Block* kept = is_worth_keeping(bytes) ? kept_blocks.take(bytes) : nullptr) return kept + 1;
+  const bool is_small = bytes <= kMostSmallBytes;
+  if (is_small) bytes = std::bit_ceil(bytes);
+  if (Block* kept = is_small ? small_blocks.take(bytes) : kept_blocks.take(bytes)) return kept + 1;
   void* start = std::malloc(bytes + kLineBytes + sizeof(Block));
   if (!start) throw std::runtime_error("out of memory for " + std::to_string(bytes) + " bytes of scratch space");
   const uintptr_t latest = reinterpret_cast<uintptr_t>(start) + kLineBytes + sizeof(Block);
@@ -74,7 +106,8 @@ void* allocate(size_t bytes) {
 
 void release(void* memory) noexcept {
   Block* block = static_cast<Block*>(memory) - 1;
-  if (is_worth_keeping(block->bytes)) return kept_blocks.keep(block);
+  if (block->bytes <= kMostSmallBytes) return small_blocks.keep(block);
+  if (block->bytes <= kMostKeptBytes) return kept_blocks.keep(block);
   std::free(block->start);
 }
 

@@ -183,7 +183,11 @@ class TileRows {
 
   // It takes a copy, so that the caller's addresses can stay in registers on the other path.
   __attribute__((noinline)) static void read_by_column(TileRows rows, int64_t count, Lanes<T>* columns) {
-    for (int64_t index = 0; index < count; ++index) columns[index] = rows.column(index);
+    bool are_adjacent = true;
+    for (int lane = 1; lane < kLanes<T>; ++lane) are_adjacent &= rows.rows_[lane] == rows.rows_[lane - 1] + 1;
+    for (int64_t index = 0; index < count; ++index) {
+      columns[index] = are_adjacent ? load_as<T>(rows.rows_[0] + index * rows.step_) : rows.column(index);
+    }
   }
 
   // Each row's vectors from `first` to `last` become one. Then pairs of rows merge, each keeping half of its lanes:
@@ -245,6 +249,9 @@ FASTDET_INLINE Row<Lanes<T>> load_tile(Strided<const T, 2> rows, int64_t first, 
   if (has_contiguous_boxes(rows) && end - first >= kLanes<T>)
     return load_tile(reinterpret_cast<const Row<T>*>(row.data));
   if (has_whole_columns<T>(rows, first, end)) return {load(&row[0]), load(&row[1]), load(&row[2]), load(&row[3])};
+  if (rows.strides[1] == 1 && end - first >= kLanes<T>) {
+    return gather_tile<Row, T>([&](int lane) FASTDET_LAMBDA { return row.data + lane * rows.strides[0]; });
+  }
   return gather_rows<Row>(rows, first, end);
 }
 
@@ -252,6 +259,9 @@ FASTDET_INLINE Row<Lanes<T>> load_tile(Strided<const T, 2> rows, int64_t first, 
 template <class T, class S>
 FASTDET_INLINE void read_tile(Strided<const S, 2> matrix, int64_t first, int64_t end, int64_t count,
                               Lanes<T>* columns) {
+  if constexpr (std::is_same_v<T, S>) {
+    if (count == 4) return void(*reinterpret_cast<BoxTile<T>*>(columns) = load_tile<Box>(matrix, first, end));
+  }
   if (!has_whole_columns<T>(matrix, first, end)) return consecutive_rows<T>(matrix, first, end).read(count, columns);
   for (int64_t column = 0; column < count; ++column) columns[column] = load_as<T>(&matrix[first][column]);
 }

@@ -52,8 +52,8 @@ FASTDET_INLINE Lanes<T> exp_lanes(Lanes<T> x) {
   return ((rest + r * kOne) + kOne) * Lanes<T>(Bits(rounded) << F::kFractionBits);
 }
 
-// For x up to 0: exp(x) by a straight line between powers of 2, which is how floats are laid out anyway. It is exact at
-// 0, and elsewhere at most 6.2% too high and 0.003% too low, give or take the smallest normal number. NaN gives
+// For x up to 64: exp(x) by a straight line between powers of 2, which is how floats are laid out anyway. It is exact
+// at 0, and elsewhere at most 6.2% too high and 0.003% too low, give or take the smallest normal number. NaN gives
 // garbage.
 template <class T>
 FASTDET_INLINE Lanes<T> rough_exp(Lanes<T> x) {
@@ -135,6 +135,16 @@ FASTDET_INLINE void store_as(S* destination, V values) {
     store(destination, values);
   } else {
     store(&destination->x, __builtin_convertvector(to_half_bits<S>(values), Vector<uint16_t, kLanes<float>>));
+  }
+}
+
+// The same for one value. torch's own conversions might be shared between instruction sets.
+template <class T, class S>
+FASTDET_INLINE T widen_value(const S& value) {
+  if constexpr (std::is_same_v<T, S>) {
+    return value;
+  } else {
+    return from_half_bits<S>(Integers<T>{} + value.x)[0];
   }
 }
 

@@ -1,42 +1,116 @@
-// encode_boxes and decode_boxes: problem.h's formulas on whole tiles, in one pass that runs at memory speed.
+// encode_boxes and decode_boxes: problem.h's formulas on whole tiles. From load to store they are one long chain of
+// dependent steps, of which the processor could overlap only two. So a block of tiles takes the steps in three passes.
 #include "core/cpu/tiles.h"
 #include "ops/coding/problem.h"
 
 namespace fastdet::FASTDET_ISA {
 namespace {
 
-template <template <class> class From, template <class> class To, class T, class Formula>
-void code(const Coding<T>& problem, Formula formula) {
-  constexpr int kStep = kLanes<T>, kSpan = kAnyOrder<T>;
-  const int64_t count = problem.prior_count;
-  runtime::prefer_huge_pages(problem.output, problem.batch * count * sizeof(To<T>));
-  parallel_for_runs(problem.batch, count, 40 / kStep, [&](int64_t image, int64_t begin, int64_t end) {
-    const Strided<const T, 2> input = problem.input[image], priors = problem.priors;
-    To<T>* output = reinterpret_cast<To<T>*>(problem.output) + image * count;
-    const Variances<T> variances = problem.variances;
-    int64_t row = begin;
-    for (; has_contiguous_boxes(input) && has_contiguous_boxes(priors) && row + kStep <= end; row += kStep) {
-      store_tile<kSpan>(output + row,
-                        formula(load_tile<kSpan>(reinterpret_cast<const From<T>*>(input.data) + row),
-                                load_tile<kSpan>(reinterpret_cast<const Centred<T>*>(priors.data) + row), variances));
+constexpr int64_t kBlockTiles = 16;
+
+// The formulas treat x and y alike, so the two may share a vector. That takes half the shuffles of a transpose, and
+// is its own reverse:
+//
+//   a  x y w h     first   x y x y  (of a and b)     third   w h w h  (of a and b)
+//   b  x y w h     second  x y x y  (of c and d)     fourth  w h w h  (of c and d)
+template <class V>
+FASTDET_INLINE void swap_halves(V& a, V& b) {
+  if constexpr (kLanes<ElementOf<V>> > 2) {
+    const V even = weave<2, 0>(a, b);
+    b = weave<2, 1>(a, b);
+    a = even;
+  }
+}
+
+// With `MixesAxes`, the rows must be contiguous and fill the tile.
+template <bool MixesAxes, template <class> class Row, class T>
+FASTDET_INLINE Row<Lanes<T>> read_rows(Strided<const T, 2> rows, int64_t first, int64_t end) {
+  if constexpr (!MixesAxes) return load_tile<Row>(rows, first, end);
+  const auto part = [&](int index) FASTDET_LAMBDA { return load(rows.data + 4 * first + index * kLanes<T>); };
+  Lanes<T> a = part(0), b = part(1), c = part(2), d = part(3);
+  swap_halves(a, b), swap_halves(c, d);
+  return {a, c, b, d};
+}
+
+template <bool MixesAxes, template <class> class Row, class T>
+FASTDET_INLINE void write_rows(T* output, int64_t first, int64_t end, const Row<Lanes<T>>& tile) {
+  Row<T>* rows = reinterpret_cast<Row<T>*>(output) + first;
+  if constexpr (MixesAxes) {
+    auto [a, c, b, d] = tile;
+    swap_halves(a, b), swap_halves(c, d);
+    T* values = output + 4 * first;
+    store(values, a), store(values + kLanes<T>, b), store(values + 2 * kLanes<T>, c), store(values + 3 * kLanes<T>, d);
+  } else if (end - first >= kLanes<T>) {
+    store_tile(rows, tile);
+  } else {
+    Row<T> last[kLanes<T>];
+    store_tile(last, tile);
+    memcpy(rows, last, (end - first) * sizeof *last);
+  }
+}
+
+template <bool IsEncoding, bool MixesAxes, class T>
+void code_rows(const Coding<T>& problem, int64_t image, int64_t begin, int64_t end) {
+  constexpr int kStep = kLanes<T>;
+  const Strided<const T, 2> input = problem.input[image], priors = problem.priors;
+  const Variances<T> variances = problem.variances;
+  T* output = problem.output + image * problem.prior_count * 4;
+  // From one quarter of a tile's values to the next.
+  const int64_t part_stride = MixesAxes               ? kStep
+                              : input.strides[1] == 1 ? input.strides[0] * kStep / 4
+                                                      : input.strides[1];
+  for (; begin < end; begin += kBlockTiles * kStep) {
+    const int64_t count = at_most(divide_up(end - begin, kStep), kBlockTiles);
+    CentredTile<T> tiles[kBlockTiles];
+    for (int64_t index = 0, row = begin; index < count; ++index, row += kStep) {
+      if constexpr (IsEncoding) {
+        tiles[index] = relative_to_prior(read_rows<MixesAxes, Box>(input, row, end),
+                                         read_rows<MixesAxes, Centred>(priors, row, end), variances);
+      } else {
+        tiles[index] = read_rows<MixesAxes, Centred>(input, row, end);
+      }
     }
-    for (; row < end; row += kStep) {
-      To<T> last[kStep];
-      store_tile(row + kStep <= end ? output + row : last,
-                 formula(load_tile<From>(input, row, end), load_tile<Centred>(priors, row, end), variances));
-      if (row + kStep > end) memcpy(output + row, last, (end - row) * sizeof *last);
+    for (int64_t index = 0, row = begin; index < count; ++index, row += kStep) {
+      // Memory would otherwise idle during this pass.
+      const T* ahead = input[at_most(row + kBlockTiles * kStep, end - 1)].data;
+      for (int part = 0; part < 4; part += runtime::kLineBytes / sizeof(Lanes<T>))
+        __builtin_prefetch(output + 4 * row + part * kStep);
+      for (int part = 0; part < 4; part += MixesAxes ? runtime::kLineBytes / sizeof(Lanes<T>) : 1)
+        __builtin_prefetch(ahead + part * part_stride);
+      CentredTile<T>& tile = tiles[index];
+      tile.w = IsEncoding ? encode_ratio(tile.w, variances) : decode_ratio(tile.w, variances);
+      tile.h = IsEncoding ? encode_ratio(tile.h, variances) : decode_ratio(tile.h, variances);
     }
+    for (int64_t index = 0, row = begin; index < count; ++index, row += kStep) {
+      if constexpr (IsEncoding) {
+        write_rows<MixesAxes>(output, row, end, tiles[index]);
+      } else {
+        write_rows<MixesAxes>(output, row, end,
+                              absolute_box(tiles[index], read_rows<MixesAxes, Centred>(priors, row, end), variances));
+      }
+    }
+  }
+}
+
+template <bool IsEncoding, class T>
+void code(const Coding<T>& problem) {
+  const bool is_contiguous = has_contiguous_boxes(problem.input[0]) && has_contiguous_boxes(problem.priors);
+  runtime::prefer_huge_pages(problem.output, problem.batch * problem.prior_count * sizeof(Box<T>));
+  parallel_for_runs(problem.batch, problem.prior_count, 40 / kLanes<T>, [&](int64_t image, int64_t begin, int64_t end) {
+    const int64_t rest = is_contiguous ? end - (end - begin) % kLanes<T> : begin;
+    code_rows<IsEncoding, true>(problem, image, begin, rest);
+    code_rows<IsEncoding, false>(problem, image, rest, end);
   });
 }
 
 template <class T>
 void solve(const EncodeBoxes<T>& problem) {
-  code<Box, Centred>(problem, [](const auto&... arguments) FASTDET_LAMBDA { return encode(arguments...); });
+  code<true>(problem);
 }
 
 template <class T>
 void solve(const DecodeBoxes<T>& problem) {
-  code<Centred, Box>(problem, [](const auto&... arguments) FASTDET_LAMBDA { return decode(arguments...); });
+  code<false>(problem);
 }
 
 }  // namespace

@@ -40,23 +40,43 @@ struct SsdOutputs {
   Variances<T> variances;
 };
 
-// Lanes.
+// Each formula comes in two steps, which the CPU kernels take in separate passes. All accept lanes.
+
+// The centre's offsets, and the ratios of the sizes.
 template <class T, class Scalar>
-FASTDET_INLINE Centred<T> encode(const Box<T>& box, const Centred<T>& prior, Variances<Scalar> variances) {
-  const T least = T{} + Scalar(kMinSizeRatio);
+FASTDET_INLINE Centred<T> relative_to_prior(const Box<T>& box, const Centred<T>& prior, Variances<Scalar> variances) {
   return {((box.x1 + box.x2) / 2 - prior.x) / (variances.centre * prior.w),
-          ((box.y1 + box.y2) / 2 - prior.y) / (variances.centre * prior.h),
-          logarithm(at_least((box.x2 - box.x1) / prior.w, least)) / variances.size,
-          logarithm(at_least((box.y2 - box.y1) / prior.h, least)) / variances.size};
+          ((box.y1 + box.y2) / 2 - prior.y) / (variances.centre * prior.h), (box.x2 - box.x1) / prior.w,
+          (box.y2 - box.y1) / prior.h};
 }
 
-// Lanes.
+template <class T, class Scalar>
+FASTDET_INLINE T encode_ratio(T ratio, Variances<Scalar> variances) {
+  return logarithm(at_least(ratio, T{} + Scalar(kMinSizeRatio))) * (1 / variances.size);
+}
+
+template <class T, class Scalar>
+FASTDET_INLINE Centred<T> encode(const Box<T>& box, const Centred<T>& prior, Variances<Scalar> variances) {
+  const Centred<T> relative = relative_to_prior(box, prior, variances);
+  return {relative.x, relative.y, encode_ratio(relative.w, variances), encode_ratio(relative.h, variances)};
+}
+
+template <class T, class Scalar>
+FASTDET_INLINE T decode_ratio(T offset, Variances<Scalar> variances) {
+  return exponential(at_most(offset * variances.size, T{} + Scalar(kMaxLogScale)));
+}
+
+// The reverse of `relative_to_prior`.
+template <class T, class Scalar>
+FASTDET_INLINE Box<T> absolute_box(const Centred<T>& relative, const Centred<T>& prior, Variances<Scalar> variances) {
+  return corners<T>({prior.x + relative.x * variances.centre * prior.w,
+                     prior.y + relative.y * variances.centre * prior.h, prior.w * relative.w, prior.h * relative.h});
+}
+
 template <class T, class Scalar>
 FASTDET_INLINE Box<T> decode(const Centred<T>& offsets, const Centred<T>& prior, Variances<Scalar> variances) {
-  const T most = T{} + Scalar(kMaxLogScale);
-  return corners<T>({prior.x + offsets.x * variances.centre * prior.w, prior.y + offsets.y * variances.centre * prior.h,
-                     prior.w * exponential(at_most(offsets.w * variances.size, most)),
-                     prior.h * exponential(at_most(offsets.h * variances.size, most))});
+  return absolute_box<T>({offsets.x, offsets.y, decode_ratio(offsets.w, variances), decode_ratio(offsets.h, variances)},
+                         prior, variances);
 }
 
 }  // namespace fastdet

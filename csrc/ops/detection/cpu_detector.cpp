@@ -1,6 +1,7 @@
-// From Predictions to detections. One pass over the scores notes only each row's best. Candidates are then drawn in
-// bands of falling score, each from just the rows that reach it, and are sorted, decoded and suppressed band by band
-// until the image is full. So an untrained network, whose every score passes, costs little more than a trained one.
+// From Predictions to detections. One pass over the scores notes only each row's best, or a bound on it. Candidates are
+// then drawn in bands of falling score, each from just the rows that reach it, and are sorted, decoded and suppressed
+// band by band until the image is full. So an untrained network, whose every score passes, costs little more than a
+// trained one.
 #include "core/cpu/ordering.h"
 #include "ops/detection/cpu.h"
 #include "ops/suppression/cpu.h"
@@ -32,6 +33,7 @@ class Detector {
         passing_keys_(divide_up(predictions.rows, kChunkRows) * kChunkRoom),
         passing_rows_(divide_up(predictions.rows, kChunkRows) * kChunkRoom),
         list_(predictions.rows),
+        notes_(predictions.rows),
         taken_(predictions.classes) {}
 
   void detect(int64_t image) {
@@ -75,8 +77,8 @@ class Detector {
                                    passing_keys_ + begin * kChunkRoom};
       const Buffer<Lanes<T>> tile(predictions_.classes + 1);
       fill<int64_t>(chunk_counts_ + begin, end - begin, 0);
-      chunk_counts_[begin] = predictions_.find_passing(image_, begin * kChunkRows,
-                                                       at_most(end * kChunkRows, predictions_.rows), tile, passing);
+      chunk_counts_[begin] = predictions_.find_passing(
+          image_, begin * kChunkRows, at_most(end * kChunkRows, predictions_.rows), {tile, notes_}, passing);
     });
     int64_t passing = chunk_counts_[0];
     for (int64_t chunk = 1; chunk < chunks; passing += chunk_counts_[chunk++]) {
@@ -90,9 +92,11 @@ class Detector {
   // is row * classes + class.
   int64_t collect_band(int64_t passing, Key floor, Key ceiling) {
     int64_t listed = 0, count = 0;
+    const Key* passing_keys = passing_keys_;
+    Integer<T>*passing_rows = passing_rows_, *list = list_;
     for (int64_t first = 0; first < passing; first += kStep) {
-      const LaneSet lanes = lanes_where(load(passing_keys_ + first) >= floor) & first_lanes<T>(passing - first);
-      store_packed(list_ + listed, load(passing_rows_ + first), lanes);
+      const LaneSet lanes = lanes_where(load(passing_keys + first) >= floor) & first_lanes<T>(passing - first);
+      store_packed(list + listed, load(passing_rows + first), lanes);
       listed += size_of(lanes);
     }
     const int64_t classes = predictions_.classes, top_k = options_.top_k, *taken = taken_;
@@ -100,7 +104,7 @@ class Detector {
       band_keys_.reserve(count + kStep * classes, count);
       band_indices_.reserve(count + kStep * classes, count);
       Key *keys = band_keys_, *indices = band_indices_;
-      const Lanes<T>* scores = predictions_.scores(image_, list_ + first, listed - first, tile_);
+      const Lanes<T>* scores = predictions_.scores(image_, list_ + first, listed - first, {tile_, notes_});
       const Lanes<Key> origins = Lanes<Key>(load(list_ + first)) * Key(classes);
       const LaneSet present = first_lanes<T>(listed - first);
       for (int64_t label = 0; label < classes; ++label) {
@@ -133,18 +137,24 @@ class Detector {
       rows_.reserve(room, kept_);
       ranked_.reserve(room);
       int64_t count = kept_;
+      const Entry<Key>* band = band_;
+      T* scores = scores_;
+      int64_t *labels = labels_, *taken = taken_, filled_classes = 0;
+      Integer<T>* rows = rows_;
       for (; next < end; ++next) {
-        const uint32_t position = band_[next].index, row = position / classes, label = position % classes;
-        scores_[count] = from_order_key<T>(~band_[next].key);
-        labels_[count] = label;
-        rows_[count] = row;
-        const int64_t rank_in_class = ++taken_[label];
+        const uint32_t position = band[next].index, row = position / classes, label = position % classes;
+        scores[count] = from_order_key<T>(~band[next].key);
+        labels[count] = label;
+        rows[count] = row;
+        const int64_t rank_in_class = ++taken[label];
         count += rank_in_class <= top_k;
-        open_classes_ -= rank_in_class == top_k;
+        filled_classes += rank_in_class == top_k;
       }
+      open_classes_ -= filled_classes;
       if (count == kept_) continue;
       predictions_.boxes(image_, rows_ + kept_, count - kept_, boxes_ + kept_);
-      for (int64_t index = 0; index < count; ++index) ranked_[index] = index;
+      for (int64_t first = 0; first < count; first += kLanes<uint32_t>)
+        store(ranked_ + first, counting_from<uint32_t>(first));
       const Strided<const int64_t, 1> groups{options_.class_agnostic || classes == 1 ? nullptr : labels_.data(), {1}};
       const int64_t kept =
           suppress<T>(as_matrix(boxes_.data()), groups, ranked_, count, options_.iou_threshold, options_.capacity);
@@ -164,7 +174,7 @@ class Detector {
   Buffer<Lanes<T>> tile_;
   Buffer<int64_t> chunk_counts_;
   Buffer<Key> passing_keys_;
-  Buffer<Integer<T>> passing_rows_, list_;
+  Buffer<Integer<T>> passing_rows_, list_, notes_;
   Buffer<int64_t> taken_;  // by class, towards top_k
   Buffer<Key> band_keys_, band_indices_;
   Buffer<Entry<Key>> band_;

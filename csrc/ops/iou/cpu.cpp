@@ -23,10 +23,14 @@ void fill_block(Strided<const T, 2> boxes1, int64_t rows, Strided<const T, 2> bo
   const int64_t overrunning_rows =
       stride == columns ? rows - divide_up(round_up(columns, kStep) - columns, columns) : 0;
   for (int64_t first = 0; first < rows; first += kStep) {
+    const BoxTile<T> row_tile = load_tile<Box>(boxes1, first, rows);
+    Box<T> copies[kStep];
     T areas[kStep];
-    store(areas, area(load_tile<Box>(boxes1, first, rows)));
+    const Box<T>* boxes = has_contiguous_boxes(boxes1) ? reinterpret_cast<const Box<T>*>(boxes1[first].data) : copies;
+    if (boxes == copies) store_tile(copies, row_tile);
+    store(areas, area(row_tile));
     for (int64_t row = first; row < at_most(first + kStep, rows); ++row) {
-      const MeasuredTile<T> box{broadcast_box(row_as<Box, T>(boxes1[row])), broadcast(areas[row - first])};
+      const MeasuredTile<T> box{broadcast_box(boxes[row - first]), broadcast(areas[row - first])};
       const int64_t whole = row < overrunning_rows ? columns : columns - (kStep - 1);
       T* output = iou_rows + row * stride;
       const MeasuredTile<T>* tile = tiles;

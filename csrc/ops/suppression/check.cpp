@@ -10,8 +10,10 @@ void suppression(RandomInputs& random) {
   const uint64_t step = random.one_of<uint64_t>({1, 1000, 0x9e3779b97f4a7c15});
   const int64_t* ids = random.array<int64_t>(count, [&](int64_t) { return random.below(group_count) * step; });
   const auto groups = random.below(2) ? Strided<const int64_t, 1>{} : random.strided(ids, {count});
+  int64_t *kept = random.output<int64_t>(count), *kept_count = random.output<int64_t>();
   run(Nms<T>{count, random.boxes<T>(1, count)[0], random.uniform<T>({count}, -1, 1), groups, T(random.iou_threshold()),
-             random.output<int64_t>(count), random.output<int64_t>()});
+             kept, kept_count});
+  for (int64_t index = *kept_count; index < count; ++index) kept[index] = 0;  // the rest is the kernel's to scribble on
 }
 
 FASTDET_CHECK(suppression)

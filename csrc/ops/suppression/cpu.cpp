@@ -2,18 +2,21 @@
 //
 // A group is swept: the best tile of boxes is decided, then those that it keeps are tested against all the others,
 // and the rest are packed together. That has no branch to mispredict, and is the fastest way while few boxes are left
-// or each sweep removes many. Once it is not, cpu_grid.cpp takes over the rest.
+// or each sweep removes many. Once it is not, cpu_grid.cpp takes over the rest. Many small groups with few overlaps go
+// to cpu_pairs.cpp instead.
 #include "ops/suppression/cpu.h"
 
 #include "core/cpu/ordering.h"
 #include "ops/suppression/cpu_candidates.h"
-#include "ops/suppression/problem.h"
+#include "ops/suppression/cpu_pairs.h"
 
 namespace fastdet::FASTDET_ISA {
 namespace {
 
 // Rough costs in cycles, by which the method is chosen.
 constexpr double kCyclesPerTileTest = 5, kGridCyclesPerBox = 15, kGridCyclesPerKept = 60, kGridSetUpCycles = 2500;
+
+constexpr int64_t kSortCyclesPerBox = 12, kLeastBoxesForPairs = 512;
 
 // Greedy NMS within one tile. Each lane in turn, if still alive, clears the later lanes that it overlaps too much:
 //
@@ -125,7 +128,9 @@ class GroupedRanks {
       highest = at_least(highest, ids[rank]);
     }
     const uint64_t range = uint64_t(highest) - uint64_t(lowest);
-    if (range < uint64_t(count + kSpareIds)) {
+    if (range < kLanes<uint32_t> / 2) {
+      filter_ids(ids, count, lowest, range + 1);
+    } else if (range < uint64_t(count + kSpareIds)) {
       count_ids(ids, count, lowest, range + 1);
     } else {
       sort_ids(ids, count);
@@ -138,6 +143,22 @@ class GroupedRanks {
  private:
   // Ids are counted directly if their range exceeds their number by no more than this, as class labels' does.
   static constexpr int64_t kSpareIds = 256;
+
+  // A pass for each of very few groups. Counting them would wait on the same counter again and again.
+  void filter_ids(const int64_t* ids, int64_t count, int64_t lowest, int64_t range) {
+    const Buffer<uint32_t> buffer(count);
+    uint32_t *numbers = buffer, *sorted = ranks, size = 0;
+    for (int64_t rank = 0; rank < count; ++rank) numbers[rank] = ids[rank] - lowest;
+    for (uint32_t group = 0; group < range; ++group) {
+      starts[group] = size;
+      for (int64_t first = 0; first < count; first += kLanes<uint32_t>) {
+        const LaneSet lanes = lanes_where(load(numbers + first) == group) & first_lanes<uint32_t>(count - first);
+        store_packed(sorted + size, counting_from<uint32_t>(first), lanes);
+        size += size_of(lanes);
+      }
+    }
+    starts[group_count = range] = count;
+  }
 
   void count_ids(const int64_t* ids, int64_t count, int64_t lowest, int64_t range) {
     uint32_t *ends = starts + 1, *sorted = ranks;
@@ -187,9 +208,33 @@ int64_t rank_by_score(Strided<const T, 1> scores, int64_t count, uint32_t* ranke
 template <class T>
 void solve(const Nms<T>& problem) {
   const Buffer<uint32_t> ranked(problem.count);
-  const int64_t count = rank_by_score(problem.scores, problem.count, ranked);
-  const int64_t kept = suppress(problem.boxes, problem.groups, ranked, count, problem.iou_threshold, count);
-  for (int64_t index = 0; index < kept; ++index) problem.kept[index] = ranked[index];
+  int64_t count = 0, kept = 0;
+  const auto sort_scores = [&] { count = rank_by_score(problem.scores, problem.count, ranked); };
+  const bool tries_pairs = problem.groups.data && problem.count >= kLeastBoxesForPairs;
+  const Buffer<uint8_t> survives(tries_pairs ? problem.count : 0);
+  bool is_decided = false;
+  if (tries_pairs) {
+    PairwiseNms<T> pairwise(problem);
+    parallel_for(2, kSortCyclesPerBox * problem.count, [&](int64_t begin, int64_t end) {
+      if (begin == 0) sort_scores();
+      if (end == 2) is_decided = pairwise.start();
+    });
+    is_decided = is_decided && pairwise.finish(survives);
+  } else {
+    sort_scores();
+  }
+  const uint32_t* rows = ranked;
+  int64_t* output = problem.kept;
+  if (is_decided) {
+    const uint8_t* marks = survives;
+    for (int64_t rank = 0, end = count; rank < end; ++rank) {
+      output[kept] = rows[rank];
+      kept += marks[rows[rank]];
+    }
+  } else {
+    kept = suppress(problem.boxes, problem.groups, ranked, count, problem.iou_threshold, count);
+    for (int64_t index = 0; index < kept; ++index) output[index] = rows[index];
+  }
   *problem.kept_count = kept;
 }
 
@@ -198,6 +243,14 @@ void solve(const Nms<T>& problem) {
 template <class T>
 int64_t suppress(Strided<const T, 2> boxes, Strided<const int64_t, 1> groups, uint32_t* ranked, int64_t count,
                  T iou_threshold, int64_t limit) {
+  if (iou_threshold >= 1) {  // no IoU is above it, not even by rounding
+    int64_t kept = 0;
+    for (int64_t rank = 0; rank < count && kept < limit; ++rank) {
+      ranked[kept] = ranked[rank];
+      kept += is_finite(row_as<Box, T>(boxes[ranked[rank]]));
+    }
+    return kept;
+  }
   if (!groups.data || count == 0) {
     Candidates<T> candidates(count);
     const auto itself = [](uint32_t row) FASTDET_LAMBDA { return row; };

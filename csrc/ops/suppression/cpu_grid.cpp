@@ -1,13 +1,14 @@
 // Suppression among many boxes. They are filed by their centres in the cells of a grid, and each kept box marks
-// the boxes that it suppresses in the cells within its reach. A box that has been marked costs one bit test.
+// the boxes that it suppresses in the cells within its reach (cpu_reach.h). A box that has been marked costs one bit
+// test.
 //
-// If two boxes have an IoU above t, their centres are less than (1 - t) / 2t of either one's width apart, and likewise
-// in height. Boxes of very different width or height are filed in separate layers, each with cells to suit, and a
+// Boxes of very different width or height are filed in separate layers, each with cells to suit, and a
 // kept box skips the layers whose shapes it cannot suppress. A layer's grid is endless and wraps around a table, so
 // outliers and far-apart crowds cost nothing. Every box in reach gets the exact test, which makes testing too many
 // harmless: cells may collide, and a vector may run past a cell's end.
 #include "core/cpu/ordering.h"
 #include "ops/suppression/cpu_candidates.h"
+#include "ops/suppression/cpu_reach.h"
 
 namespace fastdet::FASTDET_ISA {
 namespace {
@@ -15,19 +16,6 @@ namespace {
 // Along each axis, a level spans sizes within a factor of 16, and the middle one is centred on the typical size.
 constexpr int kLevels = 5, kOctavesPerLevelLog2 = 2, kLayers = kLevels * kLevels;
 constexpr int kSampleSize = 32;
-// Below this threshold or area, underflow can lift a computed IoU far above the true one. Then only "the boxes touch"
-// is relied on.
-constexpr double kLeastThreshold = 1e-3, kLeastArea = 1e-25;
-// Loosens each bound beyond any rounding error.
-constexpr double kMargin = 1e-4;
-// Cell numbers are clamped to this, so that their differences fit 32 bits.
-constexpr double kFarthestCell = 1 << 29;
-
-// Boxes with no area, or an infinite one, have IoU 0 with everything.
-template <class V>
-FASTDET_INLINE auto can_overlap(V area) {
-  return (area > 0) & (area - area == 0);
-}
 
 template <class T>
 using Cells = Vector<uint32_t, kLanes<T>>;
@@ -38,12 +26,14 @@ struct Axis {
   // Of the sizes, then of the edges. They are by lane until `finish`.
   Lanes<T> least = broadcast(kInfinity<T>), most = {}, sum = {};
   Lanes<T> lowest = broadcast(kInfinity<T>), highest = broadcast(-kInfinity<T>);
+  Lanes<T> sum_of_rounding = {};
   T cells_per_unit = 1;
 
   FASTDET_INLINE void add(Lanes<T> low, Lanes<T> high, Integers<T> members) {
     least = members ? at_most(least, high - low) : least;
     most = members ? at_least(most, high - low) : most;
     sum += members ? high - low : Lanes<T>{};
+    sum_of_rounding += members ? rounding_at(low, high) : Lanes<T>{};
     lowest = members ? at_most(lowest, low) : lowest;
     highest = members ? at_least(highest, high) : highest;
   }
@@ -56,25 +46,20 @@ struct Axis {
   void finish(int64_t count, T cell_over_mean_size) {
     least = broadcast(lowest_lane(least));
     most = broadcast(highest_lane(most));
-    const T inverse = count / (lane_sum(sum) * cell_over_mean_size);
+    // Far from the origin, a reach is mostly its allowance for rounding, and would span any number of smaller cells.
+    const T inverse = count / at_least(lane_sum(sum) * cell_over_mean_size, lane_sum(sum_of_rounding));
     if (inverse > 0 && inverse < kInfinity<T>) cells_per_unit = inverse;
   }
 
-  // It never falls as the position rises, which is all that exactness needs.
-  FASTDET_INLINE Cells<T> cell(Lanes<T> position) const {
-    const Lanes<T> farthest = broadcast(T(kFarthestCell));
-    const Lanes<T> clamped = at_most(farthest, at_least(-farthest, position * cells_per_unit));
-    return Cells<T>(__builtin_convertvector(clamped, Vector<int32_t, kLanes<T>>));
+  FASTDET_INLINE Cells<T> centre_cell(Lanes<T> low, Lanes<T> high) const {
+    return __builtin_convertvector(cell_number<T>(centre(low, high) * cells_per_unit), Cells<T>);
   }
 
-  FASTDET_INLINE static Lanes<T> centre(Lanes<T> low, Lanes<T> high) { return low / 2 + high / 2; }
-
   FASTDET_INLINE void reach(Lanes<T> low, Lanes<T> high, Lanes<T> factor, uint32_t* first, uint32_t* count) const {
-    const Lanes<T> middle = centre(low, high), size = high - low;
-    const Lanes<T> rounding = at_least(high, -low) * (4 * Format<T>::kEpsilon) + 4 * Format<T>::kSmallestNormal;
-    const Lanes<T> distance = at_most((size + most) * T(0.5 + kMargin), size * factor) + rounding;
-    store(first, cell(middle - distance));
-    store(count, cell(middle + distance) - cell(middle - distance) + 1);
+    const Lanes<T> size = high - low, distance = at_most((size + most) * T(0.5 + kMargin), size * factor);
+    const CellRange<T> range = cells_in_reach<T>(low, high, distance, cells_per_unit);
+    store(first, __builtin_convertvector(range.first, Cells<T>));
+    store(count, __builtin_convertvector(range.further + 1, Cells<T>));
   }
 };
 
@@ -101,7 +86,7 @@ class Grid {
       : candidates_(candidates),
         count_(candidates.size()),
         threshold_(threshold),
-        safe_threshold_(threshold < kLeastThreshold ? 0 : threshold * (1 - kMargin)),
+        safe_threshold_(safe_threshold(threshold)),
         layers_(kLayers),
         starts_(count_ + 1),
         positions_(count_),
@@ -221,8 +206,8 @@ class Grid {
       Cells<T> chosen = Cells<T>{} + cells;
       for_each_layer(tile, count - first, [&](int number, Integers<T> members) FASTDET_LAMBDA {
         const Layer<T>& layer = layers_[number];
-        const Cells<T> row = layer.y.cell(layer.y.centre(tile.y1, tile.y2));
-        const Cells<T> column = layer.x.cell(layer.x.centre(tile.x1, tile.x2));
+        const Cells<T> row = layer.y.centre_cell(tile.y1, tile.y2);
+        const Cells<T> column = layer.x.centre_cell(tile.x1, tile.x2);
         const Cells<T> cell = layer.first_cell + ((row * layer.row_stride + column) & (layer.cells - 1));
         chosen = __builtin_convertvector(members, Cells<T>) ? cell : chosen;
       });
@@ -242,11 +227,6 @@ class Grid {
       }
     }
     memset(boxes + count, 0, kStep * sizeof(Box<T>));
-  }
-
-  template <class V>
-  FASTDET_INLINE static V reach_factor(V threshold) {
-    return (1 / threshold - 1) / 2;
   }
 
   // Notes each box's reach in the layers, and returns the set of layers that each has to visit.

@@ -41,20 +41,31 @@ void solve(const YoloTargets<T>& problem) {
   });
 }
 
+// Calls `visit(term, cell, slot, error)` for each prediction of the image that a term applies to.
+template <class T, class Visit>
+FASTDET_INLINE void for_each_error_in(const YoloComparison<T>& comparison, int64_t image, Visit visit) {
+  const YoloGrid grid = comparison.grid;
+  const Strided<const T, 2> predictions = comparison.predictions[image], targets = comparison.targets[image];
+  const auto visit_cells = [&](int64_t predictions_stride, int64_t targets_stride) FASTDET_LAMBDA {
+    for (int64_t cell = 0; cell < grid.cells(); ++cell) {
+      for_each_error<T>(grid, {predictions[cell].data, {predictions_stride}}, {targets[cell].data, {targets_stride}},
+                        [&](YoloTerm term, int64_t slot, T error) FASTDET_LAMBDA { visit(term, cell, slot, error); });
+    }
+  };
+  if (predictions.strides[1] == 1 && targets.strides[1] == 1) return visit_cells(1, 1);  // constants make a faster loop
+  visit_cells(predictions.strides[1], targets.strides[1]);
+}
+
 template <class T>
 void solve(const YoloLoss<T>& problem) {
   const YoloComparison<T>& comparison = problem.comparison;
   const int64_t batch = comparison.grid.batch;
   const Buffer<double> sums(batch * kYoloTerms);
   parallel_for(batch, image_cycles(comparison.grid), [&](int64_t begin, int64_t end) {
-    const YoloGrid grid = comparison.grid;
     for (int64_t image = begin; image < end; ++image) {
       double sum[kYoloTerms] = {};
-      const auto predictions = comparison.predictions[image], targets = comparison.targets[image];
-      for (int64_t cell = 0; cell < grid.cells(); ++cell) {
-        for_each_error(grid, predictions[cell], targets[cell],
-                       [&](YoloTerm term, int64_t, T error) FASTDET_LAMBDA { sum[term] += error * error; });
-      }
+      for_each_error_in(comparison, image,
+                        [&](YoloTerm term, int64_t, int64_t, T error) FASTDET_LAMBDA { sum[term] += error * error; });
       memcpy(sums + image * kYoloTerms, sum, sizeof sum);
     }
   });
@@ -72,16 +83,12 @@ void solve(const YoloLossBackward<T>& problem) {
   for (int term = 0; term < kYoloTerms; ++term)
     slopes[term] = *problem.term_gradients[term] * T(2 * scale_of<double>(comparison, term));
   parallel_for(comparison.grid.batch, image_cycles(comparison.grid), [&](int64_t begin, int64_t end) {
-    const YoloGrid grid = comparison.grid;
     for (int64_t image = begin; image < end; ++image) {
-      const auto predictions = comparison.predictions[image], targets = comparison.targets[image];
       const Strided<T, 2> gradient = problem.gradient[image];
-      fill_zeros(gradient, grid.cells(), grid.depth());
-      for (int64_t cell = 0; cell < grid.cells(); ++cell) {
-        for_each_error(grid, predictions[cell], targets[cell],
-                       [&](YoloTerm term, int64_t slot, T error)
-                           FASTDET_LAMBDA { gradient[cell][slot] = error * slopes[term]; });
-      }
+      fill_zeros(gradient, comparison.grid.cells(), comparison.grid.depth());
+      for_each_error_in(comparison, image, [&](YoloTerm term, int64_t cell, int64_t slot, T error) FASTDET_LAMBDA {
+        gradient[cell][slot] = error * slopes[term];
+      });
     }
   });
 }
@@ -93,7 +100,7 @@ class YoloPredictions final : public Predictions<T> {
       : Predictions<T>(grid.batch, grid.cells() * grid.boxes, grid.classes), grid_(grid), predictions_(predictions) {}
 
   // A score never falls as the class value rises, so the cell's highest value gives the best one.
-  int64_t find_passing(int64_t image, int64_t begin, int64_t end, Lanes<T>*, PassingRows<T> passing) const override {
+  int64_t find_passing(int64_t image, int64_t begin, int64_t end, Workspace<T>, PassingRows<T> passing) const override {
     for (int64_t first = begin; first < end; first += kLanes<T>) {
       const Tile tile = tile_of(image, end - first, [=](int64_t lane) { return first + lane; });
       const Lanes<T> highest = tile.cells.highest(0, grid_.classes);
@@ -102,7 +109,8 @@ class YoloPredictions final : public Predictions<T> {
     return passing.count;
   }
 
-  const Lanes<T>* scores(int64_t image, const Integer<T>* list, int64_t count, Lanes<T>* columns) const override {
+  const Lanes<T>* scores(int64_t image, const Integer<T>* list, int64_t count, Workspace<T> workspace) const override {
+    Lanes<T>* columns = workspace.tile;
     const Tile tile = tile_of(image, count, [=](int64_t lane) { return list[lane]; });
     tile.cells.read(grid_.classes, columns);
     for (int64_t label = 0; label < grid_.classes; ++label) {

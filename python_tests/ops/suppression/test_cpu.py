@@ -35,6 +35,8 @@ SCENES = {
     "nested boxes": lambda: jittered(torch.zeros(COUNT // 2, 2), 2 ** (20 * torch.rand(COUNT // 2, 2))),
     "far-apart crowds": lambda: pairs() + torch.tensor([-3000.0, 0, 5000])[torch.arange(COUNT) % 3, None],
     "coarse coordinates": lambda: pairs(spread=4) * 100 + 2**23,
+    "far from the origin": lambda: pairs().double() + 1e9,
+    "as far as doubles go": lambda: pairs(spread=4).double() * 100 - 2**52,
     "areas that underflow": lambda: pairs(octaves=3) * 1e-20,
     "areas that overflow": lambda: pairs(octaves=3) * 1e21,
     "outliers": lambda: with_rows(pairs(), [[1e18, 1e18, 1.1e18, 1.1e18], [-1e19, -1e3, 1e19, 1e3]]),
@@ -42,30 +44,69 @@ SCENES = {
 }
 
 
+def greedy(boxes, scores, threshold, groups=None):
+    """The greedy rule on the whole IoU matrix, which the suite shows to be exact."""
+    beats = cpu.box_iou(boxes, boxes) > threshold
+    beats = (beats if groups is None else beats & (groups[:, None] == groups)).numpy()
+    suppressed, kept = (scores.isnan() | ~boxes.isfinite().all(1)).numpy(), []
+    for row in scores.argsort(descending=True, stable=True).tolist():
+        if not suppressed[row]:
+            kept.append(row)
+            suppressed |= beats[row]
+    return torch.tensor(kept)
+
+
 @pytest.mark.parametrize("threshold", [0, 0.002, 0.3, 0.7])
 @pytest.mark.parametrize("scene", SCENES)
 def test_the_nms_grid_misses_no_pair(scene, threshold):
-    boxes, scores = SCENES[scene](), torch.rand(COUNT)
-    # The greedy rule on the whole IoU matrix, which the suite shows to be exact.
-    beats = (cpu.box_iou(boxes, boxes) > threshold).numpy()
-    struck, wanted = beats[0] & False, []
-    for row in scores.argsort(descending=True, stable=True).tolist():
-        if not struck[row]:
-            wanted.append(row)
-            struck |= beats[row]
-    assert_always(lambda: cpu.nms(boxes, scores, threshold), torch.tensor(wanted))
+    boxes = SCENES[scene]()
+    scores = torch.rand(COUNT, dtype=boxes.dtype)
+    assert_always(lambda: cpu.nms(boxes, scores, threshold), greedy(boxes, scores, threshold))
+
+
+@pytest.mark.parametrize(("group_count", "threshold"), [(30, 0.5), (700, 0.1), (700, 0)])
+@pytest.mark.parametrize("scene", SCENES)
+def test_small_groups_miss_no_pair(scene, group_count, threshold):
+    boxes = SCENES[scene]()
+    scores, groups = (
+        torch.randint(50, (COUNT,)).to(boxes.dtype),
+        torch.randint(group_count, (COUNT // 2,)).repeat(2) - 9,
+    )
+    scores[::37], boxes[::41, 2] = torch.nan, INF
+    assert_always(lambda: cpu.batched_nms(boxes, scores, groups, threshold), greedy(boxes, scores, threshold, groups))
+
+
+@pytest.mark.parametrize("length", [4, 12, 100])
+def test_every_other_box_of_a_chain_survives(length):
+    """Each box overlaps only its neighbours, so its fate hangs on all the better ones."""
+    link, groups = torch.arange(2400) % length, torch.arange(2400) // length
+    boxes, order = torch.tensor([0.0, 0, 8, 8]) + link[:, None] * torch.tensor([2, 0, 2, 0]), torch.randperm(2400)
+    scores = torch.linspace(1, 0, 2400)
+    assert_always(
+        lambda: order[cpu.batched_nms(boxes[order], scores[order], groups[order], 0.5)], torch.arange(0, 2400, 2)
+    )
+
+
+def test_identical_boxes_all_survive_a_threshold_of_1(dtype):
+    boxes, scores = torch.tensor([0.1, 0.2, 0.7, 0.9], dtype=dtype).repeat(200_000, 1), torch.ones(200_000, dtype=dtype)
+    boxes[0, 0] = INF
+    assert_always(lambda: cpu.nms(boxes, scores, 1), torch.arange(1, 200_000))
 
 
 @pytest.mark.parametrize("threshold", [0.002, 0.1, 0.5, 0.9])
 @pytest.mark.parametrize("edge", range(4))
-def test_the_nms_grid_reaches_the_farthest_centre_that_it_can_suppress(dtype, edge, threshold):
-    """That belongs to the winner stretched past one edge, until their IoU is barely above the threshold."""
+def test_a_box_reaches_the_farthest_centre_that_it_can_suppress(dtype, edge, threshold):
+    """That belongs to a kept box stretched past one edge, until their IoU is barely above the threshold."""
     low = (torch.cartesian_prod(torch.arange(50), torch.arange(50)) + torch.rand(2500, 2, dtype=dtype) / 2 - 25) * 5
-    winners = torch.cat([low, low + threshold], dim=1)
-    stretched = winners.clone()
+    kept = torch.cat([low, low + threshold], dim=1)
+    stretched = kept.clone()
     stretched[:, edge] += (1 if edge >= 2 else -1) * (1 - threshold) * 0.99
     scores = torch.linspace(1, 0, 5000, dtype=dtype)
-    assert_always(lambda: cpu.nms(torch.cat([winners, stretched]), scores, threshold), torch.arange(2500))
+    boxes, groups = torch.cat([kept, stretched]), torch.arange(5000) % 500
+    assert_always(lambda: cpu.nms(boxes, scores, threshold), torch.arange(2500))
+    for order in (torch.arange(5000), torch.arange(5000).flip(0)):
+        arguments = boxes[order], scores[order], groups[order], threshold
+        assert_always(lambda arguments=arguments: cpu.batched_nms(*arguments), order[:2500])
 
 
 @pytest.mark.parametrize("count", [13, 300, 70_000])
