@@ -46,7 +46,7 @@ def progress(items: Iterable[Item], description: str) -> Iterable[Item]:
 
 
 @contextmanager
-def open_within(path: str, limit: int) -> Iterator[BinaryIO]:
+def open_within(path: str, limit: int, buffering: int = 4096) -> Iterator[BinaryIO]:
     """Open a regular file of at most `limit` bytes."""
     try:
         status = os.stat(path)
@@ -54,14 +54,14 @@ def open_within(path: str, limit: int) -> Iterator[BinaryIO]:
             raise DatasetError.in_file(path, "is not a file")
         if status.st_size > limit:
             raise DatasetError.in_file(path, f"is larger than the limit of {limit >> 20:,} MiB")
-        with open(path, "rb", buffering=4096) as file:
+        with open(path, "rb", buffering) as file:
             yield file
     except OSError as error:
         raise DatasetError.in_file(path, f"cannot be read: {error.strerror}") from error
 
 
 def read_bytes(path: str, limit: int) -> bytes:
-    with open_within(path, limit) as file:
+    with open_within(path, limit, buffering=0) as file:
         return file.read()
 
 
@@ -124,7 +124,7 @@ class FileTree:
 
     def __init__(self, root: str, *, walk: bool = True) -> None:
         self.root = root
-        self.own: list[str] = []  # what fastdet has drawn, which is not among the files
+        self.own: set[str] = set()  # what fastdet has drawn, which is not among the files
         self._by_suffix: dict[str, list[str]] = defaultdict(list)
         self._walked: set[str] = set()
         if walk:
@@ -170,7 +170,7 @@ class FileTree:
             if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
                 subfolders.append(entry)
             elif (ending := suffix(name)) in _DRAWN_SUFFIXES and (name in unmarked or is_own(entry)):
-                self.own.append(entry.path)
+                self.own.add(entry.path)
             else:
                 self._by_suffix[ending].append(entry.path)
         for entry in sorted(subfolders, key=lambda entry: (entry.is_symlink(), entry.name)):

@@ -17,9 +17,12 @@ def mark_as_own(path: Path) -> None:
 def is_own(entry: os.DirEntry[str]) -> bool:
     with suppress(OSError):  # Whoever reads the file names the cause.
         if entry.is_file():
-            with open(entry.path, "rb", buffering=0) as file:
-                file.seek(-len(_MARK), os.SEEK_END)
-                return file.read(len(_MARK)) == _MARK
+            file = os.open(entry.path, os.O_RDONLY)  # `open` takes twice as long, and every image comes here
+            try:
+                os.lseek(file, -len(_MARK), os.SEEK_END)
+                return os.read(file, len(_MARK)) == _MARK
+            finally:
+                os.close(file)
     return False
 
 

@@ -1,5 +1,6 @@
 """Reading a data set from one path."""
 
+import gc
 import os
 
 import numpy as np
@@ -35,11 +36,15 @@ def read_despite_errors(
     path: str | os.PathLike[str], format: str | None, train_split: str | None, seed: int
 ) -> tuple[LabelledImages | None, tuple[Problem, ...]]:
     """As much of a data set as can be read, which is fit only for counting if any problem is fatal."""
-    location = os.path.abspath(os.path.expanduser(path))
+    location, was_collecting = os.path.abspath(os.path.expanduser(path)), gc.isenabled()
     try:
+        gc.disable()  # It would search the many small objects that readers keep, again and again.
         source = read_source(location, format)
     except DatasetError as error:
         return None, error.problems
+    finally:
+        if was_collecting:
+            gc.enable()
     draft = source.draft
     if not draft.images and (errors := tuple(problem for problem in draft.problems if problem.fatal)):
         return None, errors

@@ -6,7 +6,6 @@ count, which makes a forked loader worker copy the page that holds it; reading a
 
 import json
 import operator
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -50,13 +49,13 @@ class PackedStrings:
 
     @classmethod
     def pack(cls, strings: Iterable[str]) -> "PackedStrings":
-        encoded = [os.fsencode(string) for string in strings]
+        encoded = [string.encode(errors="surrogatepass") for string in strings]
         offsets = np.cumsum([0, *map(len, encoded)])
         return cls(np.frombuffer(bytearray().join(encoded), np.uint8), np.stack([offsets[:-1], offsets[1:]], axis=1))
 
     def __getitem__(self, index: int) -> str:
         start, end = self.spans[index]
-        return os.fsdecode(self.buffer[start:end].tobytes())
+        return self.buffer[start:end].tobytes().decode(errors="surrogatepass")
 
     def subset(self, indices: NDArray[np.int64]) -> "PackedStrings":
         return PackedStrings(self.buffer, self.spans[indices])

@@ -3,6 +3,7 @@ import shutil
 
 import numpy as np
 import pytest
+from pycocotools import mask as masks
 from pycocotools.coco import COCO
 
 from fastdet.data import DatasetError, read_dataset
@@ -193,3 +194,33 @@ def test_a_split_folder_outranks_the_name_of_the_file_in_it(tmp_path):
         write_json(tmp_path / split / "annotations/instances_Train.json", coco_document(SCENES[split]))
     sizes = {name: len(split) for name, split in read_dataset(tmp_path).splits.items()}
     assert sizes == {"train": len(SCENES["train"]), "test": len(SCENES["test"])}
+
+
+@pytest.mark.parametrize("bbox", [{}, {"bbox": []}, {"bbox": None}, {"bbox": [0, 0, 0, 0]}])
+@pytest.mark.parametrize("polygons", [[[8, 9, 12, 4, 10, 12], [20, 15, 24, 15, 22, 20]], [8, 4, 24, 4, 24, 20]])
+def test_polygons_give_the_box_that_is_missing(read, document, bbox, polygons):
+    del document["annotations"][0]["bbox"]
+    document["annotations"][0] |= {"segmentation": polygons, **bbox}
+    assert scenes_of(read(document)) == {"all": SCENES["train"]}
+
+
+def test_masks_give_the_box_that_pycocotools_gives(read):
+    rng, expected = np.random.default_rng(0), []
+    document = coco_document({"a": [DOG] * 30})
+    for annotation in document["annotations"]:
+        pixels, (x, y) = np.zeros((32, 64), np.uint8, order="F"), rng.integers(-8, 24, 2).clip(0)
+        pixels[y : y + rng.integers(4, 40), x : x + rng.integers(4, 70)] = 1
+        pixels &= rng.random(pixels.shape) < 0.8
+        packed = masks.encode(pixels)
+        annotation |= {"bbox": [], "segmentation": {"size": [32, 64], "counts": packed["counts"].decode()}}
+        x, y, width, height = masks.toBbox(packed)
+        expected.append((x, y, x + width, y + height))
+    assert list(map(tuple, read(document).splits["all"].boxes.tolist())) == list(dict.fromkeys(expected))
+
+
+@pytest.mark.parametrize(("flag", "cause"), [("iscrowd", r"each is a crowd \(`iscrowd`\)"), ("ignore", "`ignore`")])
+def test_a_set_of_only_crowds_names_the_cause(read, document, flag, cause):
+    for annotation in document["annotations"]:
+        annotation[flag] = 1
+    with pytest.raises(DatasetError, match=f"has no boxes to train on: .*{cause}"):
+        read(document).for_training()

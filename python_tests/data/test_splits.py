@@ -8,7 +8,11 @@ from .writers import (
     CAT,
     DOG,
     causes,
+    coco_document,
+    scenes_of,
     write,
+    write_image,
+    write_json,
     write_scenes,
 )
 
@@ -137,3 +141,90 @@ def test_one_image_can_be_overfitted(read):
     train, val, note = read({"train": [7]}).for_training()
     assert numbers(train) == numbers(val) == {7}
     assert "says nothing of new images" in note
+
+
+def write_folders(root, *folders):
+    return write_scenes(
+        root, "{split}/{stem}.jpg", "{split}/{stem}.xml", scenes={name: {"a": [DOG]} for name in folders}
+    )
+
+
+@pytest.mark.parametrize(
+    ("folders", "sizes"),
+    [
+        (["beaker", "flask", "test_tube"], {"all": 3}),
+        (["valid_ticket", "expired_ticket", "toy_train"], {"all": 3}),
+        (["test_tube", "test_strip"], {"all": 2}),
+        (["fruit_train", "fruit_test"], {"train": 1, "test": 1}),
+        (["training_set", "val_images", "Test"], {"train": 1, "val": 1, "test": 1}),
+        (["train/train", "train/test_tube", "val/train", "val/test_tube"], {"train": 2, "val": 2}),
+        (["images", "test"], {"train": 1, "test": 1}),
+        (["test_data"], {"all": 1}),
+    ],
+)
+def test_a_folder_is_a_split_only_beside_other_splits(tmp_path, folders, sizes):
+    dataset = read_dataset(write_folders(tmp_path, *folders))
+    assert ({name: len(split) for name, split in dataset.splits.items()}, dataset.problems) == (sizes, ())
+
+
+@pytest.mark.parametrize(
+    ("folders", "doubtful"),
+    [
+        (["bus", "car", "train"], "train"),
+        (["vehicles/train", "animals/cat"], "vehicles/train"),
+        (["photos", "test_photos"], "test_photos"),
+        (["test_tube", "train_car"], "test_tube"),
+        (["train/blood", "train/test", "val"], "train/test"),
+    ],
+)
+def test_a_folder_that_could_be_a_split_or_a_class_is_refused_unless_lists_decide(tmp_path, folders, doubtful):
+    with pytest.raises(FastdetError, match=f"/{doubtful}: could be the `[a-z]+` split"):
+        read_dataset(write_folders(tmp_path, *folders))
+    write(tmp_path / "train.txt", "".join(f"{folder}/a.jpg\n" for folder in folders))
+    assert len(read_dataset(tmp_path).splits["train"]) == len(folders)
+
+
+def test_label_files_named_after_classes_are_no_splits(tmp_path):
+    for name in ("beaker", "test_tube"):
+        write_image(tmp_path / f"{name}.jpg")
+        write_json(tmp_path / f"{name}_boxes.json", coco_document({name: [DOG]}))
+    assert list(read_dataset(tmp_path).splits) == ["all"]
+
+
+def test_the_folders_of_the_label_files_split_one_folder_of_images(tmp_path):
+    scenes = {"train": {"a": [DOG]}, "val": {"b": [CAT]}}
+    write_scenes(tmp_path, "images/{stem}.jpg", "labels/{split}/{stem}.xml", scenes=scenes)
+    assert scenes_of(read_dataset(tmp_path)) == scenes
+
+
+@pytest.mark.parametrize("missing", ["3 (1)", "3 (1).jpg", "3 1", "3 copy", "3.png"])
+def test_a_list_names_its_images_exactly(read, missing):
+    dataset = read({"train": range(20), "val": [20, missing]})
+    assert numbers(dataset.splits["val"]) == {20}
+    assert f"val.txt:2: no annotated image matches '{missing}'" in causes(dataset)
+
+
+@pytest.mark.parametrize("line", ["{} 1", "{} 12 1 7", "JPEGImages/{0}.jpg Annotations/{0}.xml", '"{}.jpg"'])
+def test_a_list_may_have_further_columns_on_every_line(read, line):
+    assert numbers(read({"train": range(20), "val": map(line.format, (20, 21))}).splits["val"]) == {20, 21}
+
+
+def test_a_folders_name_adds_nothing_to_what_a_list_picks_from_it(tmp_path):
+    write_image(write_folders(tmp_path, "train", "val") / "train/b.jpg")
+    write(tmp_path / "train/b.xml", (tmp_path / "train/a.xml").read_bytes())
+    dataset = read_dataset(write(tmp_path / "train.txt", "train/b.jpg").parent)
+    assert scenes_of(dataset) == {"train": {"b": [DOG]}, "val": {"a": [DOG]}}
+    assert "train/a.jpg: is in no split" in causes(dataset)
+
+
+def test_lists_per_class_are_the_split_when_there_are_no_others(read):
+    lists = {}
+    for name, flag in {"dog": 1, "test_tube": -1}.items():
+        lists[f"{name}_train"] = [f"{number}.jpg {flag}" for number in range(24)]
+        lists[f"{name}_val"] = [f"{number}.jpg {flag}" for number in range(24, 30)]
+    dataset = read(lists)
+    assert ({name: len(split) for name, split in dataset.splits.items()}, dataset.problems) == (
+        {"train": 24, "val": 6},
+        (),
+    )
+    assert list(read({"default": range(30)}).splits) == ["default"]

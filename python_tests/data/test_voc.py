@@ -181,3 +181,9 @@ def test_files_named_with_their_images_suffix_tell_namesakes_apart(tmp_path):
         write_image(tmp_path / name)
         write(tmp_path / f"{name}.xml", voc_xml(objects))
     assert {own.path.name: len(own.boxes) for own in read_dataset(tmp_path).splits["all"]} == {"a.jpg": 1, "a.png": 2}
+
+
+def test_an_undeclared_encoding_is_named_as_the_cause(tmp_path):
+    write(write_one(tmp_path, []) / "a.xml", voc_xml([("狗", DOG[1])]).encode("gbk"))
+    with pytest.raises(DatasetError, match=r"a\.xml:3: is not UTF-8"):
+        read_dataset(tmp_path)

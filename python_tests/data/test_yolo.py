@@ -157,3 +157,32 @@ def test_label_files_named_like_a_licence_or_readme_are_read(tmp_path, has_yaml)
 def test_images_that_the_yaml_file_gives_to_val_stay_out_of_an_unlisted_test(root):
     write(root / "data.yaml", "train: images/train\nval: images/test\nnames: [dog, cat]")
     assert scenes_of(read_dataset(root)) == {"train": SCENES["train"], "val": SCENES["test"]}
+
+
+@pytest.mark.parametrize("sixth", ["0.91", "37"])
+def test_a_sixth_value_is_a_score_or_a_track(root, sixth):
+    write(root / "labels/val/a.txt", f"{yolo_rows([DOG]).strip()} {sixth}")
+    dataset = read_dataset(root)
+    assert scenes_of(dataset) == SCENES
+    assert "a.txt:1: a sixth value" in causes(dataset)
+
+
+def test_a_count_without_names_declares_the_ids_unless_a_list_names_them(root):
+    write(root / "data.yaml", "train: images/train\nval: images/val\nnc: 3")
+    assert read_dataset(root).classes == ("0", "1", "2")
+    write(root / "classes.txt", "dog\ncat\nbird")
+    assert scenes_of(read_dataset(root)) == SCENES
+
+
+def test_a_labelled_gif_is_read(root):
+    (root / "images/val/a.jpg").unlink()
+    write_image(root / "images/val/a.gif")
+    assert scenes_of(read_dataset(root)) == SCENES
+
+
+def test_predictions_do_not_pass_for_the_labels_of_a_split_without_any(root):
+    (root / "runs").mkdir()
+    (root / "labels/test").rename(root / "runs/test")
+    dataset = read_dataset(root)
+    assert scenes_of(dataset)["test"] == {"c": []}
+    assert "c.txt: is in no split's `labels` folder" in causes(dataset)

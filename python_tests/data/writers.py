@@ -1,6 +1,9 @@
 """Small data sets on disk, written without the code under test."""
 
+import csv
+import io
 import json
+from xml.sax.saxutils import quoteattr
 
 import numpy as np
 from PIL import Image
@@ -68,6 +71,40 @@ def coco_document(scenes, file_name="{}.jpg", ids=(("dog", 3), ("cat", 17))):
     return {"images": images, "annotations": annotations, "categories": [{"id": id, "name": name} for name, id in ids]}
 
 
+def labelme_document(objects, image_path="", **shape_fields):
+    shapes = [
+        {"label": name, "points": [[x2, y1], [x1, y2]], "shape_type": "rectangle", "group_id": None, **shape_fields}
+        for name, (x1, y1, x2, y2) in objects
+    ]
+    sizes = {"imageHeight": HEIGHT, "imageWidth": WIDTH}
+    return {"version": "5.2.1", "flags": {}, "shapes": shapes, "imagePath": image_path, "imageData": None, **sizes}
+
+
+def cvat_box(name, box, extra=""):
+    return '<box label={} xtl="{}" ytl="{}" xbr="{}" ybr="{}" {}/>'.format(quoteattr(name), *box, extra)
+
+
+def cvat_xml(subsets, file_name="{}.jpg", classes=("dog", "cat")):
+    """Line 1 declares the labels, and each image's tags and shapes have a line each after that."""
+    labels = "".join(f"<label><name>{name}</name><type>any</type></label>" for name in classes)
+    lines = [f"<annotations><version>1.1</version><meta><project><labels>{labels}</labels></project></meta>"]
+    for subset, scenes in subsets.items():
+        for stem, objects in scenes.items():
+            name = quoteattr(file_name.format(stem))
+            lines.append(f'<image name={name} subset="{subset}" width="{WIDTH}" height="{HEIGHT}">')
+            lines += [*(item if isinstance(item, str) else cvat_box(*item) for item in objects), "</image>"]
+    return "\n".join([*lines, "</annotations>"])
+
+
+def csv_table(scenes, file_name="{}.jpg", **dialect):
+    writer = csv.writer(text := io.StringIO(), lineterminator="\n", **dialect)
+    writer.writerow(["filename", "width", "height", "class", "xmin", "ymin", "xmax", "ymax"])
+    for stem, objects in scenes.items():
+        for name, box in objects or [("", [""] * 4)]:
+            writer.writerow([file_name.format(stem), WIDTH, HEIGHT, name, *box])
+    return text.getvalue()
+
+
 def write_json(path, document):
     return write(path, json.dumps(document, indent=1, ensure_ascii=False))
 
@@ -103,7 +140,26 @@ def write_yolo(root):
     return write_scenes(root, "images/{split}/{stem}.jpg", "labels/{split}/{stem}.txt", yolo_rows)
 
 
-LAYOUT_WRITERS = [write_pascal_voc, write_xml_folders, write_coco, write_yolo]
+def write_labelme(root):
+    for split, images in SCENES.items():
+        for stem, objects in images.items():
+            write_json(root / split / f"{stem}.json", labelme_document(objects, f"{stem}.jpg"))
+    return write_scenes(root, "{split}/{stem}.jpg")
+
+
+def write_cvat(root):
+    subsets = dict(zip(("Train", "Validation", "Test"), SCENES.values(), strict=True))
+    write(root / "annotations.xml", cvat_xml(subsets))
+    return write_scenes(root, "images/{split}/{stem}.jpg", scenes=subsets)
+
+
+def write_csv(root):
+    for split, images in SCENES.items():
+        write(root / f"{split}_labels.csv", csv_table(images))
+    return write_scenes(root, "{split}/{stem}.jpg")
+
+
+LAYOUT_WRITERS = [write_pascal_voc, write_xml_folders, write_coco, write_yolo, write_labelme, write_cvat, write_csv]
 
 
 def write_one(root, objects, **xml_options):

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdet.data.class_names import class_key
-from fastdet.data.files import FileTree, folder_of, loose_stem, starts_like, stem
+from fastdet.data.files import FileTree, folder_of, group_by, loose_stem, starts_like, stem
 from fastdet.data.problems import DatasetError, excerpt
 from fastdet.data.readers.documents import parse_json
 from fastdet.data.readers.draft import OBJECT_ROW, Draft
@@ -83,7 +83,7 @@ def read(files: Sequence[str], tree: FileTree, draft: Draft) -> None:
     add_listings([listing for listing, _, _ in parsed], tree, draft)
     parsed.sort(key=lambda item: split_rank(item[0].split))
     # Ids compare as text, since files mix `1` and `"1"`.
-    uses = [Counter(map(str, map(attrgetter("category_id"), annotations))) for _, annotations, _ in parsed]
+    uses = [set(map(str, set(map(attrgetter("category_id"), annotations)))) for _, annotations, _ in parsed]
     used = {own for (_, _, listed), ids in zip(parsed, uses, strict=True) for own in listed if str(own.id) in ids}
     for (listing, annotations, categories), own_uses in zip(parsed, uses, strict=True):
         classes = _classes(categories, used)
@@ -96,8 +96,8 @@ def read(files: Sequence[str], tree: FileTree, draft: Draft) -> None:
             for entry_id, count in Counter(str(entry.id) for entry in entries).items():
                 if count > 1:
                     draft.report(listing.file, f"{count} {kind} have the id {excerpt(entry_id)}", fatal=True)
-        for unknown in sorted(own_uses.keys() - labels.keys()):
-            cause = f"{own_uses[unknown]:,} annotations have the unknown class {unknown}"
+        for unknown in sorted(own_uses - labels.keys()):
+            cause = f"annotations have the unknown class {unknown}"
             draft.report(listing.file, f"{cause}, which `categories` does not list", fatal=True)
         with draft.collecting_errors():
             _add_objects(listing, annotations, labels, draft)
@@ -105,20 +105,21 @@ def read(files: Sequence[str], tree: FileTree, draft: Draft) -> None:
 
 def _classes(categories: list[_Category], used: set[_Category]) -> list[_Category]:
     """In the order of their ids, less the unused ones that only group or repeat others, as Roboflow's first does."""
-    names = Counter(str(own.name) for own in set(categories))
-    parents = {class_key(str(own.supercategory)) for own in categories if own.supercategory not in (None, own.name)}
+    listed = list(dict.fromkeys(categories))
+    names = Counter(str(own.name) for own in listed)
+    children = group_by(lambda own: class_key(str(own.supercategory or "")), listed)
     kept = (
         own
-        for own in dict.fromkeys(categories)
-        if own in used or (class_key(str(own.name)) not in parents and names[str(own.name)] == 1)
+        for own in listed
+        if own in used or (names[str(own.name)] == 1 and children.get(class_key(str(own.name)), [own]) == [own])
     )
     return sorted(kept, key=lambda own: (len(str(own.id)), str(own.id)))
 
 
 def _add_objects(listing: Listing, annotations: list[_Annotation], labels: dict[str, int], draft: Draft) -> None:
     def look_up(field: str, table: dict[str, int], default: int) -> NDArray[np.float64]:
-        keys = map(str, map(attrgetter(field), annotations))
-        return np.fromiter(map(table.get, keys, itertools.repeat(default)), np.float64, len(annotations))
+        keys = list(map(attrgetter(field), annotations))
+        return np.fromiter(map({key: table.get(str(key), default) for key in set(keys)}.get, keys), np.float64)
 
     for number, annotation in enumerate(annotations):
         if len(bbox := annotation.bbox or ()) != 4 or annotation.attributes or not any(bbox):

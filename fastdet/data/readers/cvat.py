@@ -10,7 +10,7 @@ from lxml import etree
 
 from fastdet.data.files import FileTree, group_by, loose_stem, starts_like
 from fastdet.data.problems import DatasetError, excerpt
-from fastdet.data.readers.documents import parse_xml, tag_of
+from fastdet.data.readers.documents import parse_xml, plain_tag
 from fastdet.data.readers.draft import Draft
 from fastdet.data.readers.listings import ListedImage, Listing, add_listings
 from fastdet.data.readers.shapes import NO_AREA, Box, around_points, around_turned
@@ -61,7 +61,7 @@ def _listed(image: etree._Element) -> ListedImage:
 def _add_shape(shape: etree._Element, image: int, file: str, line: int, draft: Draft) -> None:
     try:
         if not (name := shape.get("label", "").strip()):
-            raise ValueError(f"a <{tag_of(shape)}> has no label")
+            raise ValueError(f"a <{plain_tag(shape.tag)}> has no label")
         if (box := _box(shape)) is None:
             draft.report(file, f"a shape of {excerpt(name)} {NO_AREA}", line)
             image = draft.no_image(NO_AREA)
@@ -95,4 +95,4 @@ def _number(text: str | None, element: etree._Element, name: str) -> float:
         return float(text or "")
     except ValueError:
         found = "missing" if text is None else excerpt(text)
-        raise ValueError(f"`{name}` of a <{tag_of(element)}> must be a number, but is {found}") from None
+        raise ValueError(f"`{name}` of a <{plain_tag(element.tag)}> must be a number, but is {found}") from None

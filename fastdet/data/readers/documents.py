@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import re
+from functools import lru_cache
 from typing import TypeVar
 
 import msgspec
@@ -45,10 +46,11 @@ def parse_xml(file: str, limit: int, root_tag: str, kind: str) -> tuple[etree._E
     doctype = root.getroottree().docinfo.internalDTD
     if doctype is not None and (doctype.entities() or next(root.iter(etree.Entity), None) is not None):
         raise DatasetError.in_file(file, "uses XML entities, which are never expanded")
-    if tag_of(root) != root_tag:
-        raise DatasetError.in_file(file, f"is not {kind} XML: its root is {excerpt(tag_of(root))}, not {root_tag!r}")
+    if (found := plain_tag(root.tag)) != root_tag:
+        raise DatasetError.in_file(file, f"is not {kind} XML: its root is {excerpt(found)}, not {root_tag!r}")
     return root, skipped_lines
 
 
-def tag_of(element: etree._Element) -> str:
-    return str(element.tag).rpartition("}")[2].lower()
+@lru_cache
+def plain_tag(tag: object) -> str:
+    return str(tag).rpartition("}")[2].lower()

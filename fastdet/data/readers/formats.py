@@ -72,18 +72,12 @@ def _read_folder(tree: FileTree, format: str | None) -> Source:
         cause = f"has {len(tree.images):,} images, but no {f'{format} labels' if format else _NAMES} for them"
         advice = "has no images; pass the folder that holds both the images and their labels"
         raise DatasetError.in_file(tree.root, cause if tree.images else advice)
+    drafts = [own for own in drafts if own.images or any(problem.fatal for problem in own.problems)] or drafts[:1]
     if len(drafts) > 1:
-        needed = set().union(*(_stems_with_boxes(draft, found.get(draft.format, []), tree) for draft in drafts))
-        labelled = {draft: {loose_stem(own.path) for own in draft.images if own.label_file} for draft in drafts}
-        # Where nothing could be read, the errors are the likeliest to help.
-        drafts.sort(
-            key=lambda draft: (
-                (not draft.images, not any(problem.fatal for problem in draft.problems)) if not needed else ()
-            )
-        )
-        drafts = [draft for draft in drafts if needed <= labelled[draft]]
-        if not drafts:
-            counts = ", ".join(f"{draft.format} ({len(stems):,})" for draft, stems in labelled.items())
+        stems = {draft: _labelled_stems(draft, found.get(draft.format, []), tree) for draft in drafts}
+        needed = set().union(*(with_boxes for _, with_boxes in stems.values()))
+        if not (drafts := [draft for draft, (labelled, _) in stems.items() if needed <= labelled]):
+            counts = ", ".join(f"{draft.format} ({len(labelled):,})" for draft, (labelled, _) in stems.items())
             raise DatasetError.in_file(tree.root, f"has labels for different images in {counts}; choose with --format")
     return Source(drafts[0], tree, found)
 
@@ -106,7 +100,11 @@ def _read_described(descriptions: list[str], files: Sequence[str], tree: FileTre
     yolo.read(files, tree, draft, Description.read(descriptions[0]))
 
 
-def _stems_with_boxes(draft: Draft, files: list[str], tree: FileTree) -> set[str]:
-    if not draft.images and any(problem.fatal for problem in draft.problems):
-        return set(map(loose_stem, files)) & tree.image_stems  # A few strays must not stand in for a broken set.
-    return {loose_stem(draft.images[int(index)].path) for index in np.unique(draft.objects["image"]) if index >= 0}
+def _labelled_stems(draft: Draft, files: list[str], tree: FileTree) -> tuple[set[str], set[str]]:
+    """Of the images that a format labels, and of those in which it has boxes."""
+    if not draft.images:  # It is broken, and a few strays of another format must not stand in for it.
+        return (claimed := set(map(loose_stem, files)) & tree.image_stems), claimed
+    with_boxes = (draft.images[int(index)] for index in np.unique(draft.objects["image"]) if index >= 0)
+    return {loose_stem(own.path) for own in draft.images if own.label_file}, {
+        loose_stem(own.path) for own in with_boxes
+    }

@@ -11,7 +11,7 @@ import msgspec
 from fastdet.data.files import FileTree, folder_of, group_by, name_key, stem
 from fastdet.data.problems import excerpt
 from fastdet.data.readers.draft import NO_SPLIT, Draft, DraftImage, split_for_the_rest
-from fastdet.data.readers.references import ImageIndex
+from fastdet.data.readers.references import ImageIndex, outermost
 from fastdet.data.splits.folders import FolderSplits
 from fastdet.data.splits.names import ROLE_WORDS, mentioned_split, sibling_splits, split_rank
 
@@ -42,17 +42,16 @@ def add_listings(listings: Sequence[Listing], tree: FileTree, draft: Draft) -> N
     _name_splits(listings, tree.root)
     listings = sorted(listings, key=lambda listing: split_rank(listing.split))
     located = list(_locate(listings, tree, draft))
-    folders = FolderSplits(tree.root, (path for paths in located for path in paths if path))
-    splits = [
-        [path and (listing.split or folders.split_of(path)) for path in paths]
-        for listing, paths in zip(listings, located, strict=True)
-    ]
-    rest = split_for_the_rest({split for own in splits for split in own if split})
+    found = [(listing.split, path) for listing, paths in zip(listings, located, strict=True) for path in paths if path]
+    folders = FolderSplits(tree.root, (path for _, path in found))
+    by_folder = folders.splits_of(path for split, path in found if not split)
+    rest = split_for_the_rest({name for split, path in found if (name := split or by_folder[path])})
     described: dict[str, int] = {}
-    for listing, paths, own_splits in zip(listings, located, splits, strict=True):
+    for listing, paths in zip(listings, located, strict=True):
         names: dict[str, str] = {}
         repeated = 0
-        for image, path, own_split in zip(listing.images, paths, own_splits, strict=True):
+        for image, path in zip(listing.images, paths, strict=True):
+            own_split = listing.split or by_folder.get(path or "")
             if path is None:
                 position = draft.no_image("its image is missing")
             elif path in names:
@@ -74,7 +73,7 @@ def add_listings(listings: Sequence[Listing], tree: FileTree, draft: Draft) -> N
                 position = draft.no_image(f"its image {NO_SPLIT}")
                 draft.leave_out([path], NO_SPLIT)
             listing.positions.append(position)
-        listing.splits = {name for path, own in zip(paths, own_splits, strict=True) if path and (name := own or rest)}
+        listing.splits = {name for path in paths if path and (name := listing.split or by_folder[path] or rest)}
         if repeated:
             draft.report(listing.file, f"{repeated:,} of its images are in an earlier file too, whose boxes they keep")
 
@@ -85,22 +84,26 @@ def _name_splits(listings: Sequence[Listing], root: str) -> None:
     for listing in listings:
         name, around = stem(listing.file), folders.around(listing.file)
         own = listing.subset or (mentioned_split(name) if len(files) == 1 else named.get(name))
-        subset = re.fullmatch(r"instances_(.*?\D)\d*", name)
         # CVAT names every export after its task's subset, so beside other splits' folders the folder knows better.
-        listing.split = around.name if around.is_sure else own or folders.split_of(listing.file)
-        listing.split = listing.split or (subset[1] if subset else None)
+        listing.split = around.name if around.is_sure else own
+    by_folder = folders.splits_of(listing.file for listing in listings if not listing.split)
+    for listing in listings:
+        subset = re.fullmatch(r"instances_(.*?\D)\d*", stem(listing.file))
+        listing.split = listing.split or by_folder[listing.file] or (subset[1] if subset else None)
 
 
 def _locate(listings: Sequence[Listing], tree: FileTree, draft: Draft) -> Iterator[list[str | None]]:
     """Each listing's images on disk. Splits often number theirs alike, so another's namesake is no stand-in."""
-    present, folders = set(tree.images), FolderSplits(tree.root, tree.images)
-    index, split_at = cache(lambda: ImageIndex(tree.images)), cache(lambda folder: folders.around(folder + os.sep).name)
+    present, by_name = set(tree.images), group_by(lambda image: image.rpartition(os.sep)[2], tree.images)
+    index, folders = cache(lambda: ImageIndex(tree.images)), FolderSplits(tree.root, tree.images)
+    split_at = cache(lambda folder: folders.around(folder + os.sep).name)
 
     def candidates(home: str, name: str) -> list[str]:
-        beside = os.path.join(home, name)
-        if beside in present:
+        if (beside := home + os.sep + name) in present:
             return [beside]
-        return index().find(name) or ([os.path.abspath(beside)] if os.path.isfile(beside) else [])
+        if found := by_name.get(name) or index().find(name):
+            return found
+        return [os.path.abspath(outside)] if os.path.isfile(outside := os.path.join(home, name)) else []
 
     matches = [[candidates(folder_of(own.file), image.file_name) for image in own.images] for own in listings]
     at_home = [
@@ -130,7 +133,7 @@ def _choose(
     for image, found in zip(listing.images, matches, strict=True):
         if len(found) > 1:
             ranked = group_by(lambda path: (path in home, closeness(folder_of(path))), found)
-            if len(best := ranked[max(ranked)]) > 1:
+            if len(best := outermost(ranked[max(ranked)])) > 1:
                 draft.report(listing.file, f"{excerpt(image.file_name)} could be {best[0]} or {best[1]}", fatal=True)
             yield best[0]
         else:

@@ -20,7 +20,7 @@ from fastdet.data.files import (
 )
 from fastdet.data.problems import excerpt
 from fastdet.data.readers.draft import Draft
-from fastdet.data.readers.references import ImageIndex
+from fastdet.data.readers.references import ImageIndex, outermost
 from fastdet.data.splits.folders import FolderSplits
 from fastdet.data.splits.names import exact_split, sibling_splits
 
@@ -76,14 +76,16 @@ def assign_splits(tree: FileTree, labelled: Mapping[str, str | None], draft: Dra
     for image in trainval_only:  # A year with only `trainval` must train beside a year that has `train`.
         if "val" not in listed[image]:
             listed[image].append("train")
-    by_label_file = FolderSplits(tree.root, filter(None, labelled.values()))
+    named = folders.splits_of(image for image in images if image not in listed)
+    if named and not any(named.values()):
+        label_files = [labelled[image] or image for image in named]
+        by_label_file = FolderSplits(tree.root, filter(None, labelled.values())).splits_of(label_files)
+        named = {image: by_label_file[file] for image, file in zip(named, label_files, strict=True)}
     # Where a list picks a split's images from a folder, the folder's name adds none to them.
-    picked = {(folder_of(image), split) for image, splits in listed.items() for split in splits}
-    for image in images:
-        if image not in listed:
-            name = folders.split_of(image) or by_label_file.split_of(labelled[image] or image)
-            listed[image] = [name] if name and (folder_of(image), name) not in picked else []
-    return listed
+    picked = {(folder_of(image), split) for image, splits in listed.items() for split in splits} if named else set()
+    return listed | {
+        image: [name] if name and (folder_of(image), name) not in picked else [] for image, name in named.items()
+    }
 
 
 def images_under(folder: str, ordered: list[str]) -> list[str]:
@@ -120,7 +122,7 @@ def _look_up(
         if not any(matches) and all(map(columns.search, lines)):
             matches = [index.find(columns.sub("", line)) for line in lines]
     for (number, line), namesakes in zip(entries, matches, strict=True):
-        found = list(filter(is_at_home, namesakes)) or namesakes if len(namesakes) > 1 else namesakes
+        found = outermost(list(filter(is_at_home, namesakes)) or namesakes) if len(namesakes) > 1 else namesakes
         if len(found) > 1:
             draft.report(file, f"{excerpt(line)} could be {found[0]} or {found[1]}", number, fatal=True)
         yield from found[:1]

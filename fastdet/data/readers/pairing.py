@@ -26,15 +26,15 @@ def pair_by_stem(files: Sequence[str], images: Sequence[str], draft: Draft) -> d
     pairs: dict[str, str] = {}
     free_files, free_images = files, images
     for kinship in (*_SURE_KINSHIPS, *_LOOSE_KINSHIPS):
-        _pair(cache(kinship), free_files, free_images, pairs, draft)
+        _pair(kinship, free_files, free_images, pairs, draft)
+        if len(pairs) == len(files):
+            break
         # Only folders without any pair go on to the loose kinships, so that an orphan adopts no stranger's image.
         unit = str if kinship is str else folder_of
         taken = {*map(unit, [*pairs, *pairs.values()]), *draft.left_out}
         free_files, free_images = (
             [path for path in own if unit(path) not in taken] for own in (free_files, free_images)
         )
-        if not free_files:
-            break
     draft.leave_out(set(files) - set(pairs.values()), "has no image of the same name")
     return pairs
 
@@ -42,26 +42,26 @@ def pair_by_stem(files: Sequence[str], images: Sequence[str], draft: Draft) -> d
 def _pair(
     kinship: Callable[[str], Hashable], files: Sequence[str], images: Sequence[str], pairs: dict[str, str], draft: Draft
 ) -> None:
-    families = {kinship(folder_of(file)) for file in files}
-    related = [image for image in images if kinship(folder_of(image)) in families]
-    namesakes = group_by(lambda image: (kinship(folder_of(image)), loose_stem(image)), related)
-    for file in files if related else ():
-        found = namesakes.get((kinship(folder_of(file)), loose_stem(file)), [])
+    is_loose, kinship = kinship in _LOOSE_KINSHIPS, cache(kinship)
+    families = set(map(kinship, set(map(folder_of, files))))
+    namesakes: dict[Hashable, dict[str, list[str]]] = {
+        family: group_by(loose_stem, own)
+        for family, own in group_by(lambda image: kinship(folder_of(image)), images).items()
+        if family in families
+    }
+    split_of = cache(lambda folder: next(filter(None, map(exact_split, folder.split(os.sep)[:-3:-1])), None))
+    for file in files if namesakes else ():
+        found = namesakes.get(kinship(folder := folder_of(file)), {}).get(loose_stem(file), [])
+        if is_loose and (split := split_of(folder)):
+            found = [image for image in found if split_of(folder_of(image)) in (None, split)]
         if len(found) > 1:
             found = [image for image in found if stem(file) in (stem(image), os.path.basename(image))] or found
             found.sort(key=lambda image: suffix(image) not in (".jpg", ".jpeg"))  # A PNG may be the JPEG's mask.
-        if not found or len({_named_split(folder_of(path)) for path in (file, found[0])} - {None}) > 1:
-            continue
-        if other := [image for image in found if folder_of(image) != folder_of(found[0])]:
-            draft.report(file, f"could describe {found[0]} or {other[0]}; remove one", fatal=True)
-        if (rival := pairs.setdefault(found[0], file)) != file:
+            if other := [image for image in found if folder_of(image) != folder_of(found[0])]:
+                draft.report(file, f"could describe {found[0]} or {other[0]}; remove one", fatal=True)
+            draft.leave_out(found[1:], "has the same stem as another image")
+        if found and (rival := pairs.setdefault(found[0], file)) != file:
             draft.report(rival, f"and {file} both describe {found[0]}; remove one", fatal=True)
-        draft.leave_out(found[1:], "has the same stem as another image")
-
-
-@cache
-def _named_split(folder: str) -> str | None:
-    return next(filter(None, map(exact_split, reversed(folder.split(os.sep)[-2:]))), None)
 
 
 def read_pairs(

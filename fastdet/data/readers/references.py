@@ -47,3 +47,9 @@ class ImageIndex:
         for parts in ([own_stem], [*folders[-1:], own_stem]) if len(found) > 1 else ():  # Now case counts.
             found = [image for image in found if image.rpartition(".")[0].endswith(os.sep.join(parts))] or found
         return found
+
+
+def outermost(namesakes: list[str]) -> list[str]:
+    """A name without folders means the image in the folder that holds all its namesakes, if one is there."""
+    top = os.path.commonpath(namesakes)
+    return [image for image in namesakes if folder_of(image) == top] or namesakes

@@ -13,6 +13,7 @@ from fastdet.data.files import IMAGE_SUFFIXES, FileTree, folder_of, name_key, re
 from fastdet.data.problems import DatasetError, excerpt
 from fastdet.data.readers.draft import Draft
 from fastdet.data.readers.listings import ListedImage, Listing, add_listings
+from fastdet.data.readers.lists import images_under
 from fastdet.data.readers.references import path_parts
 from fastdet.data.splits.names import split_rank
 
@@ -62,7 +63,8 @@ def read(files: Sequence[str], tree: FileTree, draft: Draft) -> None:
 def _without_rows(file: str, rows: dict[str, list[_Row]], tree: FileTree, draft: Draft) -> list[ListedImage]:
     """Roboflow exports only images that someone has labelled, so one beside its file that has no row is empty."""
     listed = {name_key(part) for name in rows for part in (name, *path_parts(unquote(name)))}
-    beside = (os.path.basename(image) for image in tree.images if folder_of(image) == folder_of(file))
+    home = folder_of(file)
+    beside = (os.path.basename(image) for image in images_under(home, tree.images) if folder_of(image) == home)
     if names := [name for name in beside if listed.isdisjoint(map(name_key, (name, stem(name))))]:
         draft.report(
             file, f"has no row for {len(names):,} of its images, such as {excerpt(names[0])}: they are background"

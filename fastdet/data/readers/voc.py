@@ -11,7 +11,7 @@ from lxml import etree
 
 from fastdet.data.files import MAX_ANNOTATION_BYTES, FileTree, loose_stem, starts_like
 from fastdet.data.problems import excerpt
-from fastdet.data.readers.documents import parse_xml, tag_of
+from fastdet.data.readers.documents import parse_xml, plain_tag
 from fastdet.data.readers.draft import Draft, Size
 from fastdet.data.readers.lists import assign_splits
 from fastdet.data.readers.pairing import pair_by_stem, read_pairs
@@ -50,7 +50,7 @@ def _read_file(draft: Draft, file: str, image: int) -> Size:
 
 def _children(element: etree._Element | None) -> dict[str, etree._Element]:
     """Direct children only: a `part` has a name and a box of its own."""
-    return {} if element is None else {tag_of(child): child for child in element}
+    return {} if element is None else {plain_tag(child.tag): child for child in element}
 
 
 def _text(children: dict[str, etree._Element], tag: str) -> str:

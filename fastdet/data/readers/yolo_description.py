@@ -66,7 +66,7 @@ class Description:
         for folder in set(map(folder_of, splits)):
             for own in (folder, *label_folders(folder)):
                 tree.add(own)
-        return splits
+        return {image: names for image, names in splits.items() if image not in tree.own}
 
 
 def find_descriptions(tree: FileTree) -> list[str]:

@@ -3,17 +3,19 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import cache
 from typing import NamedTuple
 
 from fastdet.data.files import folder_of
-from fastdet.data.problems import DatasetError, Problem, excerpt
+from fastdet.data.problems import DatasetError
 from fastdet.data.splits.names import ROLE_WORDS, exact_split, sibling_splits, split_rank
 
 
 class FolderSplit(NamedTuple):
     name: str | None = None
-    is_sure: bool = False  # another split's folder lies beside it
-    doubt: Problem | None = None
+    folder: str = ""  # which names it
+    is_sure: bool = False  # another split's folder lies beside that
+    is_doubtful: bool = False
 
 
 class FolderSplits:
@@ -35,11 +37,18 @@ class FolderSplits:
             path = folder
         return self._splits.get(folder, FolderSplit())
 
-    def split_of(self, path: str) -> str | None:
-        """The split of a file that nothing else places."""
-        if (split := self.around(path)).doubt:
-            raise DatasetError.listing([split.doubt])
-        return split.name
+    def splits_of(self, paths: Iterable[str]) -> dict[str, str | None]:
+        """The splits of the files that nothing else places."""
+        around = cache(lambda folder: self.around(folder + os.sep))
+        splits = {path: around(folder_of(path)) for path in paths}
+        found = set(splits.values())
+        # Taking a class named `train` for the split would leave out all other images.
+        leaves_out = {split.name for split in found} == {"train", None}
+        if doubts := sorted(own for own in found if own.is_doubtful or (leaves_out and own.name and not own.is_sure)):
+            cause = f"could be the `{doubts[0].name}` split, or a folder like the others beside it"
+            advice = "rename it, or put the images of each split under `train`, `val` and `test`"
+            raise DatasetError.in_file(doubts[0].folder, f"{cause}; {advice}")
+        return {path: split.name for path, split in splits.items()}
 
 
 def _divide(parent: str, names: set[str], outer: FolderSplit) -> dict[str, FolderSplit]:
@@ -53,11 +62,7 @@ def _divide(parent: str, names: set[str], outer: FolderSplit) -> dict[str, Folde
     is_sure = not is_doubtful and (outer.is_sure or len(set(splits.values())) > 1)
     folders = dict.fromkeys((os.path.join(parent, name) for name in names), outer)
     for name, split in splits.items():
-        folder, doubt = os.path.join(parent, name), None
-        if is_doubtful:
-            cause = f"could be the `{split}` split, or a folder like {excerpt(min(names - {name}))} beside it"
-            advice = "rename it, or put the images of each split under `train`, `val` and `test`"
-            doubt = Problem(folder, f"{cause}; {advice}", fatal=True)
         if split != outer.name:
-            folders[folder] = FolderSplit(split, is_sure, doubt)
+            folder = os.path.join(parent, name)
+            folders[folder] = FolderSplit(split, folder, is_sure, is_doubtful)
     return folders
