@@ -1,13 +1,14 @@
 """A data set as a model will see it in training: sample pictures, and the truths that the model has no place for."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from fastdet.data import DetectionDataset, Split
+from fastdet.data import DatasetError, DetectionDataset, Split
 from fastdet.drawing import draw_boxes, save_picture, tile
 from fastdet.errors import FastdetError
 from fastdet.models import SSD300, YOLOv1
@@ -57,6 +58,9 @@ def draw_samples(
     samples = DetectionDataset(split, _SAMPLE_SIDE, AUGMENTATIONS[augmentation], seed)
     pictures = []
     for index in np.random.default_rng(seed).permutation(len(split))[:count].tolist():
-        image, boxes, labels = samples[0, index]
-        pictures.append(draw_boxes(image.permute(1, 2, 0).numpy(), boxes * _SAMPLE_SIDE, labels, split.classes))
+        with suppress(DatasetError):  # training leaves a damaged image out too
+            image, boxes, labels = samples[0, index]
+            pictures.append(draw_boxes(image.permute(1, 2, 0).numpy(), boxes * _SAMPLE_SIDE, labels, split.classes))
+    if not pictures:
+        raise FastdetError(f"Cannot draw {path}: none of the sample images can be read")
     save_picture(tile(pictures), Path(path))

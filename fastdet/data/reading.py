@@ -62,5 +62,6 @@ def read_despite_errors(
     }
     if any(problem.fatal for problem in problems):
         train_split = None  # The split may be missing because of those errors, which matter more.
-    dataset = LabelledImages(location, draft.format, images, members, category_ids, problems, totals, train_split, seed)
+    formats = [draft.format, *source.label_files]
+    dataset = LabelledImages(location, formats, images, members, category_ids, problems, totals, train_split, seed)
     return dataset, dataset.problems

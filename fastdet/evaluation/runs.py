@@ -87,11 +87,14 @@ def _with_note(images: Split, note: str, dataset: LabelledImages) -> Split:
 
 
 def _read_as_in_training(data: str | os.PathLike[str], format: str | None, notes: dict[str, Any]) -> LabelledImages:
-    """With another seed or training split, the held-out images would be ones that the model has learnt from."""
+    """With another format, seed or training split, the held-out images would be ones that the model has learnt from."""
     seed = notes.get("seed", 0)
     try:
-        return read_dataset(data, format=format, seed=seed, train_split=notes.get("train_split"))
+        dataset = read_dataset(data, format=format, seed=seed, train_split=notes.get("train_split"))
     except DatasetError:
         raise
     except FastdetError:  # another data set, which lacks the run's training split
-        return read_dataset(data, format=format, seed=seed)
+        dataset = read_dataset(data, format=format, seed=seed)
+    if format is None and notes.get("format") in dataset.formats[1:]:
+        return _read_as_in_training(data, notes["format"], notes)
+    return dataset

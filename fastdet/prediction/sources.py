@@ -64,7 +64,7 @@ def files_in(folder: Path) -> list[Path]:
     """The images and videos in a folder and its subfolders, sorted, and spelt as `folder` is."""
     tree = FileTree(os.path.abspath(folder))
     found = tree.files(*{*IMAGE_SUFFIXES, *VIDEO_SUFFIXES, *_UNSUPPORTED_SUFFIXES})
-    if not found:
+    if not (found := found or sorted(tree.own)):  # whoever gives a folder of only our drawings means them
         raise FastdetError(f"{folder} holds no images or videos")
     return [folder / Path(file).relative_to(tree.root) for file in found]
 

@@ -305,6 +305,7 @@ class Loop:
         if self._group.is_main:
             settings = self._settings
             division = {"seed": settings.seed, "train_split": settings.train_split} | self._data.image_keys
+            division |= {"format": settings.format} if settings.format else {}
             self._learner.result.min_score = scores["min_score"]
             save_model(self._learner.result, self._run.model, scores | division)
 

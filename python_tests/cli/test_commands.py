@@ -187,3 +187,17 @@ def test_predict_counts_frames_as_such_and_gives_the_best_score_if_none_passes(c
         "0 detections in 1 image and 3 frames of 1 file, listed in out/detections.json",
         "Nothing scored above --min-score 0.5. The best score was 0.4.",
     ]
+
+
+def test_every_command_that_reads_data_takes_its_format(cli, tmp_path):
+    for split, count in {"train": 3, "val": 1}.items():
+        rows = "".join(f"{number}.png,0,0,20,20,Red\n" for number in range(count))
+        (tmp_path / "data" / split / "boxes.csv").write_text(rows)
+    code, checked, _ = cli("check data --format csv")
+    totals = checked.split("\n\n")[2]
+    assert (code, totals.splitlines()[0]) == (0, "Images: 6 found, 4 used")
+    tiny = "--model yolov1 --backbone tiny --input-size 32 --grid-size 1 --epochs 1 --workers 0"
+    assert totals in "".join(cli(f"train data --format csv --out new {tiny}")[1:])
+    # The COCO files come first, and have a class that this model lacks.
+    assert (cli("eval new data")[0], cli("eval new data --format coco")[0]) == (0, 1)
+    assert "has no COCO id" in cli("predict run data/val --out found --ids-from data --format csv")[2]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import re
+from collections.abc import Callable
 from functools import lru_cache
 from typing import TypeVar
 
@@ -25,7 +26,7 @@ def parse_json(file: str, limit: int, schema: type[Document], kind: str) -> Docu
     except RecursionError as error:
         raise DatasetError.in_file(file, f"is nested too deeply to be {kind} JSON") from error
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        if isinstance(error, UnicodeDecodeError) or b"\0" in content[:4]:
+        if "utf-8" in str(error).lower() or b"\0" in content[:4]:
             raise DatasetError.in_file(file, NOT_UTF8) from error
         position = re.search(r"\(byte (\d+)\)", str(error))
         line = content.count(b"\n", 0, int(position[1])) + 1 if position else None
@@ -51,6 +52,5 @@ def parse_xml(file: str, limit: int, root_tag: str, kind: str) -> tuple[etree._E
     return root, skipped_lines
 
 
-@lru_cache
-def plain_tag(tag: object) -> str:
-    return str(tag).rpartition("}")[2].lower()
+# A tag without its namespace and case. It is cached, since it runs for every element.
+plain_tag: Callable[[object], str] = lru_cache(lambda tag: str(tag).rpartition("}")[2].lower())

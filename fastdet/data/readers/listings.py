@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -11,7 +12,7 @@ import msgspec
 from fastdet.data.files import FileTree, folder_of, group_by, name_key, stem
 from fastdet.data.problems import excerpt
 from fastdet.data.readers.draft import NO_SPLIT, Draft, DraftImage, split_for_the_rest
-from fastdet.data.readers.references import ImageIndex, outermost
+from fastdet.data.readers.references import ImageIndex, path_parts
 from fastdet.data.splits.folders import FolderSplits
 from fastdet.data.splits.names import ROLE_WORDS, mentioned_split, sibling_splits, split_rank
 
@@ -130,10 +131,19 @@ def _choose(
         is_usual = name == "data" or bool(ROLE_WORDS.fullmatch(name))
         return is_named, len(os.path.commonpath([folder, listing.file])), is_usual
 
-    for image, found in zip(listing.images, matches, strict=True):
+    is_ambiguous = any(len(found) > 1 for found in matches)
+    # A file's names start from one folder, so the folder from which most of them lead to an image wins a tie.
+    starts = [
+        {path: path.rsplit(os.sep, len(path_parts(image.file_name)))[0] for path in found}
+        for image, found in zip(listing.images, matches, strict=True)
+        if is_ambiguous
+    ]
+    votes = Counter(start for own in starts for start in own.values())
+    for number, (image, found) in enumerate(zip(listing.images, matches, strict=True)):
         if len(found) > 1:
-            ranked = group_by(lambda path: (path in home, closeness(folder_of(path))), found)
-            if len(best := outermost(ranked[max(ranked)])) > 1:
+            ranks = {path: (path in home, closeness(folder_of(path)), votes[starts[number][path]]) for path in found}
+            ranked = group_by(ranks.__getitem__, found)
+            if len(best := ranked[max(ranked)]) > 1:
                 draft.report(listing.file, f"{excerpt(image.file_name)} could be {best[0]} or {best[1]}", fatal=True)
             yield best[0]
         else:

@@ -4,7 +4,7 @@ import os
 import re
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 
 from fastdet.data.files import (
@@ -68,7 +68,7 @@ def assign_splits(tree: FileTree, labelled: Mapping[str, str | None], draft: Dra
             # CVAT calls each export's one list `default` or `train`, whichever split's folder it is then put in.
             if len(lists) == 1 and split not in ("val", "test") and (around := folders.around(file)).is_sure:
                 split = around.name or split
-            found = list(_look_up(file, entries, index, lambda image: folders.around(image).name == split, draft))  # noqa: B023
+            found = list(_look_up(file, entries, index, folders, split, draft))
             for image in found:
                 listed[image].append(split)
             if split == "trainval" and all(name != "train" for _, name, _ in lists):
@@ -113,7 +113,7 @@ def _read_lists(files: Sequence[str], draft: Draft) -> Iterator[tuple[str, str, 
 
 
 def _look_up(
-    file: str, entries: Entries, index: ImageIndex, is_at_home: Callable[[str], bool], draft: Draft
+    file: str, entries: Entries, index: ImageIndex, folders: FolderSplits, split: str, draft: Draft
 ) -> Iterator[str]:
     """A line is a name, spaces and all. Only a list whose lines name nothing may have further columns."""
     lines = [line for _, line in entries]
@@ -122,7 +122,9 @@ def _look_up(
         if not any(matches) and all(map(columns.search, lines)):
             matches = [index.find(columns.sub("", line)) for line in lines]
     for (number, line), namesakes in zip(entries, matches, strict=True):
-        found = outermost(list(filter(is_at_home, namesakes)) or namesakes) if len(namesakes) > 1 else namesakes
+        if len(found := namesakes) > 1:
+            at_home = [image for image in found if (own := folders.around(image)).is_sure and own.name == split]
+            found = outermost(at_home or found)
         if len(found) > 1:
             draft.report(file, f"{excerpt(line)} could be {found[0]} or {found[1]}", number, fatal=True)
         yield from found[:1]

@@ -26,6 +26,7 @@ class LabelledImages:
 
     Attributes:
         layout: The format: "voc", "coco", "yolo", "labelme", "cvat" or "csv".
+        formats: That one, then any others that the folder has label files in.
         classes: The class names; labels are positions in it.
         splits: The splits as found. `trainval` appears as `train` and `val`, so that no image counts twice.
         problems: What was skipped or mended, with its file.
@@ -35,7 +36,7 @@ class LabelledImages:
     def __init__(
         self,
         path: str,
-        layout: str,
+        formats: Sequence[str],
         images: Split,
         members: Mapping[str, NDArray[np.int64]],
         category_ids: Mapping[str, tuple[int | str | None, ...]],
@@ -44,7 +45,8 @@ class LabelledImages:
         train_split: str | None,
         seed: int,
     ) -> None:
-        self.path, self.layout, self.classes, self.totals = path, layout, images.classes, totals
+        self.path, self.layout, self.formats = path, formats[0], tuple(dict.fromkeys(formats))
+        self.classes, self.totals = images.classes, totals
         self._images, self._category_ids, self._train_split, self._seed = images, category_ids, train_split, seed
         self._members = {name: indices for name, indices in members.items() if len(indices)}
         if "train" not in self._members and len(rest := np.setdiff1d(self._of("trainval"), self._of("val"))):
