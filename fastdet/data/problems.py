@@ -34,6 +34,10 @@ class Problem:
         return printable(text)
 
 
+class MissingImage(Problem):
+    """A label file lists an image that is not there."""
+
+
 class DatasetError(FastdetError):
     """Images or annotations cannot be used as they are. `problems` holds every reason, the message the first few."""
 

@@ -2,10 +2,11 @@
 
 import gc
 import os
+from dataclasses import replace
 
 import numpy as np
 
-from fastdet.data.problems import DatasetError, Problem
+from fastdet.data.problems import DatasetError, MissingImage, Problem
 from fastdet.data.readers.accounting import account
 from fastdet.data.readers.assembly import build_records
 from fastdet.data.readers.formats import read_source
@@ -13,7 +14,12 @@ from fastdet.data.splits.division import LabelledImages
 
 
 def read_dataset(
-    path: str | os.PathLike[str], *, format: str | None = None, train_split: str | None = None, seed: int = 0
+    path: str | os.PathLike[str],
+    *,
+    format: str | None = None,
+    train_split: str | None = None,
+    seed: int = 0,
+    skip_missing: bool = False,
 ) -> LabelledImages:
     """Read a data set, and check its images and boxes.
 
@@ -22,18 +28,19 @@ def read_dataset(
         format: "voc", "coco", "yolo", "labelme", "cvat" or "csv", for a folder with labels in several.
         train_split: The split to train on, instead of the usual choice.
         seed: Chooses the images that are held out when there is no validation split.
+        skip_missing: Report and leave out images that a COCO, CVAT or CSV file lists but that are not there.
 
     Raises:
         DatasetError: Lists every broken file with its cause.
     """
-    dataset, problems = read_despite_errors(path, format, train_split, seed)
+    dataset, problems = read_despite_errors(path, format, train_split, seed, skip_missing)
     if dataset is None or any(problem.fatal for problem in problems):
         raise DatasetError.listing([problem for problem in problems if problem.fatal])
     return dataset
 
 
 def read_despite_errors(
-    path: str | os.PathLike[str], format: str | None, train_split: str | None, seed: int
+    path: str | os.PathLike[str], format: str | None, train_split: str | None, seed: int, skip_missing: bool = False
 ) -> tuple[LabelledImages | None, tuple[Problem, ...]]:
     """As much of a data set as can be read, which is fit only for counting if any problem is fatal."""
     location, was_collecting = os.path.abspath(os.path.expanduser(path)), gc.isenabled()
@@ -46,6 +53,8 @@ def read_despite_errors(
         if was_collecting:
             gc.enable()
     draft = source.draft
+    if skip_missing:
+        draft.problems = [replace(own, fatal=False) if isinstance(own, MissingImage) else own for own in draft.problems]
     if not draft.images and (errors := tuple(problem for problem in draft.problems if problem.fatal)):
         return None, errors
     images, class_of_label, boxes_left_out = build_records(draft, source.tree)

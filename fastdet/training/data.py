@@ -40,7 +40,13 @@ def read_run_data(
     path: str | os.PathLike[str], settings: Settings, resumed: TensorFile | None, reporter: Reporter
 ) -> RunData:
     """`resumed` is the state that the run goes on from."""
-    dataset = read_dataset(path, format=settings.format, train_split=settings.train_split, seed=settings.seed)
+    dataset = read_dataset(
+        path,
+        format=settings.format,
+        train_split=settings.train_split,
+        seed=settings.seed,
+        skip_missing=resumed is not None,
+    )
     earlier: dict[str, Any] = {}
     if resumed is not None:  # it has its own record, and the weights may be gone
         earlier = resumed.description or {}

@@ -5,6 +5,7 @@ import pytest
 import fastdet
 from fastdet.errors import FastdetError
 from fastdet.training.bad_images import most_bad_images
+from python_tests.colour_detector import save_coco_split
 from python_tests.training.small import write_squares
 
 
@@ -81,3 +82,14 @@ def test_removing_an_image_does_not_change_which_are_held_out(train, data, run, 
     for epochs in (2, 3):
         train(data=photos, resume=True, epochs=epochs)
         assert fastdet.models.tensor_files.read_tensors(run / "state.safetensors").description["held_out"] == keys
+
+
+def test_a_run_resumes_without_an_image_that_its_coco_file_still_lists(train, tmp_path):
+    data = tmp_path / "coco"
+    save_coco_split(data / "train", 10)
+    save_coco_split(data / "val", 2)
+    train(data=data, epochs=1)
+    (data / "train/5.png").unlink()
+    assert len(train(data=data, resume=True, epochs=2).history) == 2
+    with pytest.raises(FastdetError, match=r"5\.png"):
+        train(tmp_path / "new", data, epochs=1)

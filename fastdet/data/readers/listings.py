@@ -10,7 +10,7 @@ from functools import cache
 import msgspec
 
 from fastdet.data.files import FileTree, folder_of, group_by, name_key, stem
-from fastdet.data.problems import excerpt
+from fastdet.data.problems import MissingImage, excerpt
 from fastdet.data.readers.draft import NO_SPLIT, Draft, DraftImage, split_for_the_rest
 from fastdet.data.readers.references import ImageIndex, path_parts
 from fastdet.data.splits.folders import FolderSplits
@@ -154,4 +154,5 @@ def _choose(
         draft.report(listing.file, f"none of its images, such as {excerpt(missing[0])}, is under {root}; skipped")
     else:
         for name in missing:
-            draft.report(listing.file, f"its image {name[-200:]!r} is not under {root}", fatal=True)
+            cause = f"its image {name[-200:]!r} is not under {root}"
+            draft.problems.append(MissingImage(listing.file, cause, fatal=True))
