@@ -97,6 +97,7 @@ def test_the_file_may_be_the_path(tmp_path):
     ("shape", "cause"),
     [
         (cvat_box("dog", (1, 2, "x", 4)), ":3: `xbr` of a <box> must be a number, but is 'x'"),
+        ('<star label="dog"/>', ":3: the shape 'star' is unknown"),
         (cvat_box("", DOG[1]), ":3: a <box> has no label"),
         ('</image><track label="dog"/><image>', ': has the tracks of a video; export it as "CVAT for images"'),
     ],

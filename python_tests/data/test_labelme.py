@@ -23,7 +23,7 @@ def shape(kind, *points, label="dog", **fields):
 @pytest.mark.parametrize(
     ("drawn", "box"),
     [
-        (shape("rectangle", [24, 20], [8, 4]), (8, 4, 24, 20)),
+        (shape(" Rectangle", [24, 20], [8, 4]), (8, 4, 24, 20)),
         (shape("rectangle", [8, 4], [24, 4], [24, 20], [8, 20]), (8, 4, 24, 20)),
         (shape("polygon", [8, 9], [24, 4], [10, 20]), (8, 4, 24, 20)),
         ({"label": "dog", "points": [[8, 9], [24, 4], [10, 20]]}, (8, 4, 24, 20)),
@@ -82,6 +82,7 @@ def test_the_declared_image_tells_equal_stems_apart(tmp_path):
         (labelme_document([CAT], "a.jpg"), "its `imagePath` names another, 'a.jpg'"),
         (labelme_document([CAT], "b.jpg", points=[]), "a coordinate that is missing"),
         (labelme_document([(" ", CAT[1])], "b.jpg"), "a shape has no label"),
+        (labelme_document([CAT], "b.jpg", shape_type="star"), "the `shape_type` 'star' is unknown"),
         (b"", "is broken LabelMe JSON"),
         ('{"shapes": [{"label": "狗", "points": []}]}'.encode("gbk"), "is not UTF-8"),
         ('{"shapes": []}'.encode("utf-16"), "is not UTF-8"),

@@ -72,7 +72,7 @@ def _add_shape(shape: etree._Element, image: int, file: str, line: int, draft: D
 
 def _box(shape: etree._Element) -> Box | None:
     (degrees,) = _numbers(shape, "rotation") if shape.get("rotation") else (0,)
-    match shape.tag:
+    match tag := plain_tag(shape.tag):
         case "box":
             return around_turned(_numbers(shape, "xtl", "ytl", "xbr", "ybr"), degrees)
         case "ellipse":
@@ -83,6 +83,8 @@ def _box(shape: etree._Element) -> Box | None:
             return left, top, left + width, top + height
         case "polygon":
             return around_points([_number(text, shape, "points") for text in re.split("[,;]", shape.get("points", ""))])
+    if tag not in _WITHOUT_BOX:
+        raise ValueError(f"the shape {excerpt(tag)} is unknown")
     return None
 
 

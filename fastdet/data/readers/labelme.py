@@ -19,7 +19,8 @@ from fastdet.data.readers.shapes import NO_AREA, Box, around_points
 MAX_LABELME_BYTES = 256 << 20  # A file may hold its whole image.
 
 _KEYS = re.compile(rb'"(shapes|imagePath|imageData)"\s*:')
-_WITH_AREA = ("rectangle", "polygon", "circle", "mask", "oriented_rectangle", "rotation")
+_WITH_AREA = ("rectangle", "polygon", "circle", "mask", "oriented_rectangle", "rotation", "quadrilateral")
+_WITHOUT_AREA = ("point", "points", "line", "linestrip", "cuboid")
 _NOT_CLASSES = ("__ignore__", "_background_")
 
 
@@ -29,6 +30,11 @@ class _Shape(msgspec.Struct):
     shape_type: str | None = None  # Early versions drew only polygons.
     group_id: int | str | None = None
     difficult: bool | None = None
+
+    def __post_init__(self) -> None:
+        self.shape_type = (self.shape_type or "polygon").strip().lower()
+        if self.shape_type not in _WITH_AREA + _WITHOUT_AREA:
+            raise ValueError(f"the `shape_type` {excerpt(self.shape_type)} is unknown")
 
 
 class _Document(msgspec.Struct, rename="camel"):
@@ -94,7 +100,7 @@ def _objects(shapes: list[_Shape]) -> Iterator[tuple[_Shape, Box, str | None]]:
     """Each shape with its box, and the reason if it is no object. Polygons of one label and group are one."""
 
     def identity(shape: _Shape) -> object:
-        is_part = shape.group_id is not None and shape.shape_type in (None, "polygon")
+        is_part = shape.group_id is not None and shape.shape_type == "polygon"
         return (shape.label, shape.group_id) if is_part else id(shape)
 
     for shape, *parts in group_by(identity, shapes).values():
@@ -102,7 +108,7 @@ def _objects(shapes: list[_Shape]) -> Iterator[tuple[_Shape, Box, str | None]]:
             raise ValueError("a shape has no label")
         if shape.label in _NOT_CLASSES:
             yield from ((part, (0, 0, 0, 0), "marks no object") for part in (shape, *parts))
-        elif (shape.shape_type or "polygon") not in _WITH_AREA:
+        elif shape.shape_type in _WITHOUT_AREA:
             yield shape, (0, 0, 0, 0), NO_AREA
         else:
             yield shape, around_points([value for part in (shape, *parts) for value in _box(part)]), None
