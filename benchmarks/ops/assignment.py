@@ -56,11 +56,12 @@ def scipy_assignment(cost, counts):
     return Implementation(lambda: [solve(own) for own in wide], read)
 
 
-def lap_assignment(cost, counts):
+def lap_assignment(cost, counts, transposed=False):
+    """Which way round is faster depends on the costs."""
     solve = pytest.importorskip("lap").lapjv
-    problems = [own.T.contiguous().numpy() for own in matrices(cost, counts)]
+    problems = [(own.T if transposed else own).contiguous().numpy() for own in matrices(cost, counts)]
     return Implementation(
-        lambda: [solve(own, extend_cost=True, return_cost=False)[0] for own in problems],
+        lambda: [solve(own, extend_cost=True, return_cost=False)[0 if transposed else 1] for own in problems],
         lambda results: as_rows([(rows, torch.arange(len(rows))) for rows in results], cost.shape[2]),
     )
 
@@ -112,7 +113,7 @@ BENCHMARKS = [
     Benchmark(
         "linear_assignment",
         peers={"SciPy": scipy_assignment},
-        cpu_peers={"lap": lap_assignment},
+        cpu_peers={"lap": lap_assignment, "lap, transposed": partial(lap_assignment, transposed=True)},
         headline=[problems(16, 300, 200, goal=3), problems(16, 300, 200, "favourite rows", goal=3, **SLOW)],
         typical=problems(8, 300, 50),
         sweep=[

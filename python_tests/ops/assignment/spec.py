@@ -1,5 +1,6 @@
 import math
 
+import pytest
 import torch
 
 from python_tests.ops.specs import Spec, call
@@ -8,8 +9,7 @@ from python_tests.ops.support import INF, NAN, random_boxes, random_truths
 
 def scipy_rows(cost, columns):
     """Each column's row, with only these columns taking part."""
-    from scipy.optimize import linear_sum_assignment
-
+    linear_sum_assignment = pytest.importorskip("scipy.optimize").linear_sum_assignment
     rows = torch.full((cost.shape[1],), -1)
     chosen_rows, places = map(torch.as_tensor, linear_sum_assignment(cost[:, columns]))
     rows[columns[places]] = chosen_rows
