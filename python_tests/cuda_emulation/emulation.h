@@ -11,6 +11,7 @@
 #include <functional>
 #include <memory>
 #include <stdexcept>
+#include <utility>
 #include <vector>
 
 #define __global__
@@ -123,8 +124,8 @@ inline int __ffsll(long long bits) { return __builtin_ffsll(bits); }
 inline int __clz(int bits) { return bits ? __builtin_clz(bits) : 32; }
 inline int atomicAdd(int* target, int value) { return (*target += value) - value; }
 inline void atomicMin(int* target, int value) { *target = std::min(*target, value); }
-template <class Unsigned>
-void atomicMax(Unsigned* target, Unsigned value) {
-  *target = std::max(*target, value);
+template <class Integer>
+Integer atomicMax(Integer* target, Integer value) {
+  return std::exchange(*target, std::max(*target, value));
 }
 inline void atomicOr(unsigned long long* target, unsigned long long bits) { *target |= bits; }

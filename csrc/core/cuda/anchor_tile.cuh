@@ -25,7 +25,7 @@ class AnchorTile {
       best_iou[slot] = 0;
       best_truth[slot] = -1;
     }
-    hull_ = warp_reduce(hull_, [](const Box<T>& a, const Box<T>& b) { return hull_of(a, b); });
+    hull_ = warp_hull(hull_);
   }
 
   // Takes in the 32 truths from `base` on. Calls `visit(truth - base, ious)` for each that may overlap an anchor.
@@ -56,10 +56,6 @@ class AnchorTile {
   int best_truth[kAnchorsPerLane];
 
  private:
-  __device__ static Box<T> hull_of(const Box<T>& a, const Box<T>& b) {
-    return {smaller(a.x1, b.x1), smaller(a.y1, b.y1), larger(a.x2, b.x2), larger(a.y2, b.y2)};
-  }
-
   Box<T> boxes_[kAnchorsPerLane], hull_;
   T areas_[kAnchorsPerLane];
 };

@@ -52,6 +52,17 @@ __device__ inline Box<T> nowhere() {
   return {T(INFINITY), T(INFINITY), -T(INFINITY), -T(INFINITY)};
 }
 
+// The smallest box around both.
+template <class T>
+__device__ inline Box<T> hull_of(const Box<T>& a, const Box<T>& b) {
+  return {smaller(a.x1, b.x1), smaller(a.y1, b.y1), larger(a.x2, b.x2), larger(a.y2, b.y2)};
+}
+
+template <class T>
+__device__ inline Box<T> warp_hull(const Box<T>& box) {
+  return warp_reduce(box, [](const Box<T>& a, const Box<T>& b) { return hull_of(a, b); });
+}
+
 template <class T>
 __device__ inline bool touch(const Box<T>& a, const Box<T>& b) {
   return (a.x1 <= b.x2) & (b.x1 <= a.x2) & (a.y1 <= b.y2) & (b.y1 <= a.y2);

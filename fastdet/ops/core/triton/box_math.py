@@ -22,13 +22,24 @@ def load_box(first: tl.tensor, mask: tl.tensor, step: tl.tensor = 1) -> tl.tuple
 
 
 @device_function
-def load_rows(array: tl.tensor, rows: tl.tensor, mask: tl.tensor, dtype: tl.constexpr) -> tl.tuple:
-    """A vector of rows of an `[N,4]` array, each in one wide load. Masked rows hold no particular value."""
-    values = tl.load(array + rows.to(tl.int64)[:, None] * 4 + tl.arange(0, 4)[None, :], mask[:, None]).to(dtype)
-    even, odd = tl.split(tl.reshape(values, (rows.shape[0], 2, 2)))
+def split_columns(values: tl.tensor) -> tl.tuple:
+    """An `[N,4]` block as a box."""
+    even, odd = tl.split(tl.reshape(values, (values.shape[0], 2, 2)))
     first, third = tl.split(even)
     second, fourth = tl.split(odd)
     return first, second, third, fourth
+
+
+@device_function
+def join_columns(box: tl.tuple) -> tl.tensor:
+    return tl.reshape(tl.join(tl.join(box[0], box[2]), tl.join(box[1], box[3])), (box[0].shape[0], 4))
+
+
+@device_function
+def load_rows(array: tl.tensor, rows: tl.tensor, mask: tl.tensor, dtype: tl.constexpr) -> tl.tuple:
+    """A vector of rows of an `[N,4]` array, each in one wide load. Masked rows hold no particular value."""
+    values = tl.load(array + rows.to(tl.int64)[:, None] * 4 + tl.arange(0, 4)[None, :], mask[:, None]).to(dtype)
+    return split_columns(values)
 
 
 @device_function
@@ -46,8 +57,7 @@ def load_strided_rows(
 
 @device_function
 def store_rows(array: tl.tensor, rows: tl.tensor, box: tl.tuple, mask: tl.tensor) -> None:
-    values = tl.reshape(tl.join(tl.join(box[0], box[2]), tl.join(box[1], box[3])), (rows.shape[0], 4))
-    tl.store(array + rows.to(tl.int64)[:, None] * 4 + tl.arange(0, 4)[None, :], values, mask[:, None])
+    tl.store(array + rows.to(tl.int64)[:, None] * 4 + tl.arange(0, 4)[None, :], join_columns(box), mask[:, None])
 
 
 @device_function

@@ -1,0 +1,97 @@
+// Passes over a block of one image's logits [rows, classes], for losses that have a term for every row and class. Both
+// run through memory in order, channels first or last, and give the same bits for any layout and vector width.
+#pragma once
+
+#include "core/cpu/tiles.h"
+
+namespace fastdet::FASTDET_ISA {
+
+// The most rows in a block. With channels first, each class is then a run of 4 kB.
+constexpr int64_t kBlockRows = 1024;
+
+// Gives each row a lane, and adds up `term(logits, first row, column)` over the classes in order. `sums` has room for
+// whole vectors, and `tile` for one of each class.
+template <class T, class S, class Term>
+FASTDET_INLINE void sum_classes(Strided<const S, 2> logits, int64_t count, int64_t classes, Lanes<T>* tile, T* sums,
+                                Term term) {
+  constexpr int64_t kTilesAhead = 2;
+  const int64_t in_columns = logits.strides[0] == 1 ? count - count % kLanes<T> : 0;
+  fill<T>(sums, in_columns, 0);
+  for (int64_t column = 0; column < classes && in_columns > 0; ++column) {
+    const S* run = &logits[0][column];
+    for (int64_t row = 0; row < in_columns; row += kLanes<T>) {
+      __builtin_prefetch(run + (column + 1 < classes ? logits.strides[1] : 0) + row);
+      store(sums + row, load(sums + row) + term(load_as<T>(run + row), row, column));
+    }
+  }
+  for (int64_t row = in_columns; row < count; row += kLanes<T>) {
+    consecutive_rows<T>(logits, row, count).read(classes, tile);
+    // Memory would otherwise idle during the arithmetic.
+    const S* ahead = logits[at_most(row + kTilesAhead * kLanes<T>, count - 1)].data;
+    Lanes<T> sum = {};
+    for (int64_t column = 0; column < classes; ++column) {
+      __builtin_prefetch(ahead + column * kLanes<T>);
+      sum += term(tile[column], row, column);
+    }
+    store(sums + row, sum);
+  }
+}
+
+// In an order that no vector width changes.
+template <class T>
+double sum_in_double(const T* values, int64_t count) {
+  constexpr int kChains = 16;
+  double chains[kChains] = {}, sum = 0;
+  int64_t first = 0;
+  for (; first + kChains <= count; first += kChains) {
+    for (int chain = 0; chain < kChains; ++chain) chains[chain] += values[first + chain];
+  }
+  for (; first < count; ++first) sum += values[first];
+  for (const double chain : chains) sum += chain;
+  return sum;
+}
+
+// Writes `function(values, first)` for each vector of a run.
+template <class T, class S, class Function>
+FASTDET_INLINE void map_run(Strided<const S, 1> values, int64_t count, S* output, Function function) {
+  int64_t first = 0;
+  if (values.strides[0] == 1 && count >= kLanes<T>) {
+    for (; first < count; first += kLanes<T>) {
+      const int64_t start = at_most(first, count - kLanes<T>);  // the last vector overlaps the one before
+      store_as(output + start, function(load_as<T>(values.data + start), start));
+    }
+  }
+  for (; first < count; first += kLanes<T>) {
+    const auto address = [&](int lane) FASTDET_LAMBDA { return &values[at_most(first + lane, count - 1)]; };
+    scatter_as<S>(function(gather_column<T>(address), first), at_most<int64_t>(count - first, kLanes<T>),
+                  [&](int lane) FASTDET_LAMBDA { return output + first + lane; });
+  }
+}
+
+// Writes `slope(logits) * (scale * class weight)` to the same rows of a `Call::write_gradient`. The weights may be
+// null.
+template <class T, class S, class Slope>
+void write_class_slopes(Strided<const S, 2> logits, int64_t count, int64_t classes, T scale, const T* class_weights,
+                        Strided<S, 2> gradient, Slope slope) {
+  const auto write_run = [&](Strided<const S, 1> run, int64_t length, T factor, S* output) {
+    map_run<T>(run, length, output, [=](Lanes<T> values, int64_t) FASTDET_LAMBDA { return slope(values) * factor; });
+  };
+  if (gradient.strides[1] != 1 || classes == 1) {
+    for (int64_t column = 0; column < classes; ++column) {
+      write_run({&logits[0][column], {logits.strides[0]}}, count, class_weights ? scale * class_weights[column] : scale,
+                &gradient[0][column]);
+    }
+  } else if (class_weights) {
+    for (int64_t row = 0; row < count; ++row) {
+      map_run<T>(logits[row], classes, gradient[row].data, [=](Lanes<T> values, int64_t first) FASTDET_LAMBDA {
+        return slope(values) * (scale * load_first(class_weights + first, classes - first));
+      });
+    }
+  } else if (logits.strides[0] == classes && logits.strides[1] == 1) {
+    write_run(logits[0], count * classes, scale, gradient.data);
+  } else {
+    for (int64_t row = 0; row < count; ++row) write_run(logits[row], classes, scale, gradient[row].data);
+  }
+}
+
+}  // namespace fastdet::FASTDET_ISA
