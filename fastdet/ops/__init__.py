@@ -16,4 +16,5 @@ from fastdet.ops.matching import *
 from fastdet.ops.mining import *
 from fastdet.ops.multibox import *
 from fastdet.ops.suppression import *
+from fastdet.ops.task_aligned import *
 from fastdet.ops.yolo import *
