@@ -9,32 +9,43 @@ namespace fastdet::FASTDET_ISA {
 // The most rows in a block. With channels first, each class is then a run of 4 kB.
 constexpr int64_t kBlockRows = 1024;
 
-// Gives each row a lane, and adds up `term(logits, first row, column)` over the classes in order. `sums` has room for
-// whole vectors, and `tile` for one of each class.
-template <class T, class S, class Term>
-FASTDET_INLINE void sum_classes(Strided<const S, 2> logits, int64_t count, int64_t classes, Lanes<T>* tile, T* sums,
-                                Term term) {
+// Gives each row a lane and each tile of rows a state, which starts at 0. Takes the classes in order, with
+// `state = step(state, logits, first row, column)`. `tile` has room for a vector of each class.
+template <class T, class S, class State, class Step>
+FASTDET_INLINE void fold_classes(Strided<const S, 2> logits, int64_t count, int64_t classes, Lanes<T>* tile,
+                                 State* states, Step step) {
   constexpr int64_t kTilesAhead = 2;
-  const int64_t in_columns = logits.strides[0] == 1 ? count - count % kLanes<T> : 0;
-  fill<T>(sums, in_columns, 0);
+  const int64_t in_columns = logits.strides[0] == 1 ? count / kLanes<T> : 0;
+  fill(states, in_columns, State());
   for (int64_t column = 0; column < classes && in_columns > 0; ++column) {
     const S* run = &logits[0][column];
-    for (int64_t row = 0; row < in_columns; row += kLanes<T>) {
+    for (int64_t index = 0, row = 0; index < in_columns; ++index, row += kLanes<T>) {
       __builtin_prefetch(run + (column + 1 < classes ? logits.strides[1] : 0) + row);
-      store(sums + row, load(sums + row) + term(load_as<T>(run + row), row, column));
+      states[index] = step(states[index], load_as<T>(run + row), row, column);
     }
   }
-  for (int64_t row = in_columns; row < count; row += kLanes<T>) {
+  for (int64_t row = in_columns * kLanes<T>; row < count; row += kLanes<T>) {
     consecutive_rows<T>(logits, row, count).read(classes, tile);
     // Memory would otherwise idle during the arithmetic.
     const S* ahead = logits[at_most(row + kTilesAhead * kLanes<T>, count - 1)].data;
-    Lanes<T> sum = {};
+    State state = State();
     for (int64_t column = 0; column < classes; ++column) {
       __builtin_prefetch(ahead + column * kLanes<T>);
-      sum += term(tile[column], row, column);
+      state = step(state, tile[column], row, column);
     }
-    store(sums + row, sum);
+    states[row / kLanes<T>] = state;
   }
+}
+
+// Each row's sum of `term(logits, first row, column)`. `sums` has room for whole vectors.
+template <class T, class S, class Term>
+FASTDET_INLINE void sum_classes(Strided<const S, 2> logits, int64_t count, int64_t classes, Lanes<T>* tile, T* sums,
+                                Term term) {
+  Lanes<T> states[kBlockRows / kLanes<T>];
+  fold_classes<T>(logits, count, classes, tile, states,
+                  [=](Lanes<T> sum, Lanes<T> values, int64_t row, int64_t column)
+                      FASTDET_LAMBDA { return sum + term(values, row, column); });
+  memcpy(sums, states, round_up(count, kLanes<T>) * sizeof(T));
 }
 
 // In an order that no vector width changes.
@@ -73,13 +84,16 @@ FASTDET_INLINE void map_run(Strided<const S, 1> values, int64_t count, S* output
 template <class T, class S, class Slope>
 void write_class_slopes(Strided<const S, 2> logits, int64_t count, int64_t classes, T scale, const T* class_weights,
                         Strided<S, 2> gradient, Slope slope) {
-  const auto write_run = [&](Strided<const S, 1> run, int64_t length, T factor, S* output) {
-    map_run<T>(run, length, output, [=](Lanes<T> values, int64_t) FASTDET_LAMBDA { return slope(values) * factor; });
-  };
+  const auto scaled = [=](Lanes<T> values, int64_t) FASTDET_LAMBDA { return slope(values) * scale; };
   if (gradient.strides[1] != 1 || classes == 1) {
     for (int64_t column = 0; column < classes; ++column) {
-      write_run({&logits[0][column], {logits.strides[0]}}, count, class_weights ? scale * class_weights[column] : scale,
-                &gradient[0][column]);
+      const T factor = class_weights ? scale * class_weights[column] : scale;
+      const S* next = &logits[0][at_most(column + 1, classes - 1)];
+      map_run<T, S>({&logits[0][column], {logits.strides[0]}}, count, &gradient[0][column],
+                    [=](Lanes<T> values, int64_t first) FASTDET_LAMBDA {
+                      __builtin_prefetch(next + first);
+                      return slope(values) * factor;
+                    });
     }
   } else if (class_weights) {
     for (int64_t row = 0; row < count; ++row) {
@@ -88,9 +102,9 @@ void write_class_slopes(Strided<const S, 2> logits, int64_t count, int64_t class
       });
     }
   } else if (logits.strides[0] == classes && logits.strides[1] == 1) {
-    write_run(logits[0], count * classes, scale, gradient.data);
+    map_run<T>(logits[0], count * classes, gradient.data, scaled);
   } else {
-    for (int64_t row = 0; row < count; ++row) write_run(logits[row], classes, scale, gradient[row].data);
+    for (int64_t row = 0; row < count; ++row) map_run<T>(logits[row], classes, gradient[row].data, scaled);
   }
 }
 

@@ -62,6 +62,7 @@ Aligner<T, S>::Aligner(const Alignment<T, S>& alignment, const PointIndex<T>& in
       listed_overlaps_(alignment.point_count),
       listed_points_(alignment.point_count),
       picked_(alignment.point_count),
+      listed_tiles_(index.tile_count()),
       positives_(alignment.point_count),
       miner_(alignment.point_count) {}
 
@@ -114,9 +115,18 @@ void Aligner<T, S>::claim_points(int32_t truth, const Box<T>& box, int64_t label
   T *listed_metrics = listed_metrics_, *listed_overlaps = listed_overlaps_;
   Integer<T>* listed_points = listed_points_;
   int64_t listed = 0;
+  // The tiles are listed first, so that their scores are on the way and the long steps below can overlap.
+  int32_t* tiles = listed_tiles_;
+  int64_t tile_count = 0;
   index_.search(region, [&](int64_t tile) FASTDET_LAMBDA {
+    tiles[tile_count] = tile;
+    tile_count += lanes_where(reaches(region, index_.points(tile))) != 0;
+    __builtin_prefetch(scores[tile * kLanes<T>].data);
+    __builtin_prefetch(scores[at_most((tile + 1) * kLanes<T>, alignment.point_count) - 1].data);
+  });
+  for (int64_t index = 0; index < tile_count; ++index) {
+    const int64_t tile = tiles[index];
     const auto inside = reaches(region, index_.points(tile));
-    if (!lanes_where(inside)) return;
     const int64_t first = tile * kLanes<T>;
     Lanes<T> score;
     read_tile<T>(scores, first, alignment.point_count, 1, &score);
@@ -133,7 +143,7 @@ void Aligner<T, S>::claim_points(int32_t truth, const Box<T>& box, int64_t label
     store_packed(listed_overlaps + listed, overlaps, lanes);
     store_packed(listed_points + listed, counting_from<Integer<T>>(first), lanes);
     listed += size_of(lanes);
-  });
+  }
   take_best(listed_metrics, listed, alignment.rule.top_k, [&](int64_t index) {
     Claim& claim = claims_[listed_points[index]];
     claim = {claim.truth == kUnclaimed ? truth : kContested, listed_metrics[index], listed_overlaps[index]};

@@ -99,7 +99,7 @@ class Aligner {
   Buffer<Truth> truths_;
   Buffer<T> listed_metrics_, listed_overlaps_;
   Buffer<Integer<T>> listed_points_, picked_;
-  Buffer<int32_t> positives_;
+  Buffer<int32_t> listed_tiles_, positives_;
   Miner<T> miner_;
 };
 

@@ -16,6 +16,46 @@ struct ImageSums {
   double box, classification, distance, targets;
 };
 
+// A sum of softplus(x) = max(x, 0) + log(1 + exp(-|x|)), whose logarithms wait to be taken as one, of a product.
+template <class T>
+struct SoftplusSum {
+  // Each factor is at most 2, so this many cannot overflow.
+  static constexpr int kMostFactors = 96;
+
+  Lanes<T> sum, excess;  // the product is 1 + excess, which keeps the digits of tiny terms
+
+  FASTDET_INLINE SoftplusSum plus(Lanes<T> x) const {
+    const Lanes<T> tail = exponential(at_most(x, -x));
+    return {sum + at_least(x, Lanes<T>{}), excess + (tail + excess * tail)};
+  }
+
+  FASTDET_INLINE Lanes<T> total() const {
+    const Lanes<T> product = 1 + excess;
+    return sum + (logarithm(product) + (excess - (product - 1)) / product);
+  }
+};
+
+// Each row's cross-entropy against targets of 0, for at most a block.
+template <class T, class S>
+void background_entropies(Strided<const S, 2> logits, int64_t count, int64_t classes, const T* weights, Lanes<T>* tile,
+                          T* sums) {
+  if (weights) {
+    return sum_classes<T>(logits, count, classes, tile, sums,
+                          [=](Lanes<T> values, int64_t, int64_t label)
+                              FASTDET_LAMBDA { return logistic(values).softplus * weights[label]; });
+  }
+  using Sum = SoftplusSum<T>;
+  Sum states[kBlockRows / kLanes<T>];
+  fill<T>(sums, round_up(count, kLanes<T>), 0);
+  for (int64_t first = 0; first < classes; first += Sum::kMostFactors) {
+    fold_classes<T>(columns_after(logits, first), count, at_most<int64_t>(classes - first, Sum::kMostFactors), tile,
+                    states, [](Sum sum, Lanes<T> values, int64_t, int64_t) FASTDET_LAMBDA { return sum.plus(values); });
+    for (int64_t row = 0; row < count; row += kLanes<T>) {
+      store(sums + row, load(sums + row) + states[row / kLanes<T>].total());
+    }
+  }
+}
+
 template <class T, class S>
 double background_entropy(const AnchorFreeHead<T, S>& head) {
   const int64_t blocks = divide_up(head.point_count, kBlockRows);
@@ -26,9 +66,8 @@ double background_entropy(const AnchorFreeHead<T, S>& head) {
     T sums[kBlockRows];
     for (int64_t block = begin; block < end; ++block) {
       const int64_t first = block % blocks * kBlockRows, count = at_most(head.point_count - first, kBlockRows);
-      sum_classes<T>(head.logits[block / blocks].from(first), count, head.classes, tile, sums,
-                     [head](Lanes<T> logits, int64_t, int64_t label)
-                         FASTDET_LAMBDA { return logistic(logits).softplus * head.class_weight(label); });
+      background_entropies<T>(head.logits[block / blocks].from(first), count, head.classes, head.class_weights, tile,
+                              sums);
       block_sums[block] = sum_in_double(sums, count);
     }
   });
@@ -39,9 +78,10 @@ double background_entropy(const AnchorFreeHead<T, S>& head) {
 template <class T, class S>
 void decode_boxes(const AnchorFreeHead<T, S>& head, int64_t image, const PointIndex<T>& index, Lanes<T>* outputs,
                   Aligner<T, S>& aligner) {
-  constexpr int64_t kMostTiles = kBlockRows / kLanes<T>;
+  constexpr int64_t kMostTiles = kBlockRows / kLanes<T>, kRowsAhead = 48;
   const Strided<const S, 2> distances = head.distances[image];
   const int64_t run = distances.strides[0] == 1 ? kMostTiles : 1, count = head.point_count;
+  const int64_t step = distances.strides[run == 1 ? 0 : 1];  // from one cache line to the next
   const int bins = head.bins;
   Lanes<T> decoded[kMostTiles][4];
   for (int64_t begin = 0; begin < index.tile_count(); begin += run) {
@@ -49,7 +89,10 @@ void decode_boxes(const AnchorFreeHead<T, S>& head, int64_t image, const PointIn
     for (int side = 0; side < 4; ++side) {
       for (int64_t tile = begin; tile < end; ++tile) {
         if (!aligner.needs(tile)) continue;
-        read_tile<T>(columns_after(distances, side * bins), tile * kLanes<T>, count, bins, outputs);
+        const Strided<const S, 2> own = columns_after(distances, side * bins);
+        read_tile<T>(own, tile * kLanes<T>, count, bins, outputs);
+        const S* ahead = own[at_most(tile * kLanes<T> + kRowsAhead, count - 1)].data;
+        for (int bin = 0; bin < bins; ++bin) __builtin_prefetch(ahead + bin * step);
         decoded[tile - begin][side] =
             decode_side<Lanes<T>>(bins, [=](int bin) FASTDET_LAMBDA { return outputs[bin]; }).distance;
       }

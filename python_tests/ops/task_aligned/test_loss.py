@@ -71,6 +71,12 @@ def test_a_diverged_network_gives_nan(ops, bins, distance, logit):
     assert all(map(math.isnan, terms))
 
 
+@pytest.mark.parametrize("logit", [-30, 0, 0.01, 30])
+def test_many_classes_neither_overflow_nor_lose_tiny_terms(ops, logit):
+    terms, _ = one_point(ops, [1] * 4, [logit] * 200, [0, 0, 0, 0])
+    assert terms[1] == pytest.approx(200 * math.log1p(math.exp(logit)), rel=1e-5, abs=0)
+
+
 def test_without_truths_only_the_scores_learn(ops):
     terms, gradients = one_point(ops, [1] * 8, [0, 0, 0], [0, 0, 0, 0])
     assert (terms, gradients) == (near([0, 3 * LOG_2, 0]), [[0] * 8, near([1.25] * 3)])
