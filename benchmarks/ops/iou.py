@@ -5,7 +5,7 @@ import torch
 import torchvision
 
 from benchmarks.cases import Benchmark, Case
-from benchmarks.implementation import Implementation, compiled
+from benchmarks.implementation import Implementation, compiled, with_backward
 from benchmarks.inputs import corners, seed
 from fastdet.ops.iou import reference
 
@@ -29,6 +29,25 @@ def pairs(rows, columns, **settings):
     return Case(f"{rows:,} x {columns:,}", partial(box_iou_inputs, rows, columns), **settings)
 
 
+def torchvision_with_backward(name, boxes1, boxes2):
+    return with_backward(getattr(torchvision.ops, name), boxes1, boxes2)
+
+
+def pairs_with_backward(rows, columns, **settings):
+    return Case(f"{rows:,} x {columns:,}, with backward", partial(box_iou_inputs, rows, columns), **settings)
+
+
+def differentiated(name, **sections):
+    return Benchmark(
+        name,
+        differentiable=2,
+        peers={"torchvision": partial(torchvision_with_backward, name)},
+        headline=[pairs_with_backward(2000, 2000, goal=30)],
+        gpu_headline=[pairs_with_backward(10_000, 10_000)],
+        **sections,
+    )
+
+
 BENCHMARKS = [
     Benchmark(
         "box_iou",
@@ -46,5 +65,15 @@ BENCHMARKS = [
         ],
         gpu_headline=[pairs(20_000, 20_000)],
         gpu_others=[pairs(8732, 16), pairs(10_001, 10_001), pairs(4_000_000, 16)],
-    )
+    ),
+    differentiated("box_iou"),
+    differentiated("generalized_box_iou"),
+    differentiated("distance_box_iou"),
+    differentiated(
+        "complete_box_iou",
+        typical=pairs_with_backward(1000, 1000),
+        sweep=[pairs_with_backward(*sizes) for sizes in ((1, 1), (300, 40), (87_320, 5), (16, 87_320))],
+        memory=[pairs_with_backward(6000, 6000, most_bytes=20e6, warm_up=partial(box_iou_inputs, 600, 600))],
+        gpu_others=[pairs_with_backward(300, 40), pairs_with_backward(1_000_000, 16)],
+    ),
 ]

@@ -69,6 +69,12 @@ FASTDET_INLINE MeasuredBox<T> measure(const Box<T>& box, ScalarOf<T> height_epsi
   return {box, width, height, width * height, angle, nan_unless_finite(box)};
 }
 
+// For gradients.
+template <class T>
+FASTDET_INLINE Box<T> operator+(const Box<T>& a, const Box<T>& b) {
+  return {a.x1 + b.x1, a.y1 + b.y1, a.x2 + b.x2, a.y2 + b.y2};
+}
+
 // Derivatives by a box's edges, area and angle, as if those were independent. They add up over the box's pairs, so
 // `box_gradient` is needed only once for each box.
 template <class T>
@@ -77,10 +83,7 @@ struct BoxPartials {
   T area, angle;
 
   FASTDET_INLINE BoxPartials operator+(const BoxPartials& other) const {
-    const Box<T>& more = other.edges;
-    return {{edges.x1 + more.x1, edges.y1 + more.y1, edges.x2 + more.x2, edges.y2 + more.y2},
-            area + other.area,
-            angle + other.angle};
+    return {edges + other.edges, area + other.area, angle + other.angle};
   }
 };
 
@@ -151,7 +154,8 @@ class IouPair {
 
   // Of `upstream * value`. Boxes that only touch count as apart, and CIoU's alpha is a constant.
   FASTDET_INLINE ForBoth<BoxPartials<T>> partials(T upstream) const {
-    const T per_union = quotient_or_zero(upstream, union_), per_hull = quotient_or_zero(upstream, hull_);
+    const T per_union = quotient_or_zero(upstream, union_);
+    const T per_hull = Kind == IouKind::kPlain ? T{} : quotient_or_zero(upstream, hull_);
     T by_area = taint_ - per_union * iou_, by_hull_width = {}, by_hull_height = {}, by_angle = {};
     if constexpr (Kind == IouKind::kGeneralized) {
       by_area = by_area + per_hull;

@@ -69,6 +69,17 @@ def is_no_boxes(boxes: Tensor) -> bool:
     return isinstance(boxes, Tensor) and boxes.shape == (0,)
 
 
+def broadcast_boxes(boxes1: Tensor, boxes2: Tensor, own_axes: int) -> tuple[Tensor, Tensor]:
+    """Both, expanded to one shape before their last `own_axes` axes."""
+    shape1, shape2 = boxes1.shape, boxes2.shape
+    leading1, leading2 = shape1[:-own_axes], shape2[:-own_axes]
+    if any(a != b and a != 1 and b != 1 for a, b in zip(leading1[::-1], leading2[::-1], strict=False)):
+        where = " before M" if own_axes == 2 else ""
+        raise ValueError(f"boxes2's shape {list(shape2)} must broadcast with boxes1's {list(shape1)}{where}")
+    leading = torch.broadcast_shapes(leading1, leading2)  # type: ignore[no-untyped-call]
+    return boxes1.expand(*leading, *shape1[-own_axes:]), boxes2.expand(*leading, *shape2[-own_axes:])
+
+
 def check_device(name: str, tensor: Tensor, first: Tensor) -> None:
     if tensor.device != first.device:
         raise ValueError(f"{name} must be on {first.device} with the other arguments, got {tensor.device}")

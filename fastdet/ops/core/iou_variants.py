@@ -113,8 +113,8 @@ class IouPair:
 
         def by_outward_move(inset: Tensor) -> Tensor:
             """Of two like edges, the inner bounds the intersection and the outer the hull."""
-            inner = (inset.sign() + 1) / 2
-            return by_sides + (inner * by_overlap_sides + (1 - inner) * by_hull_sides)
+            shared = (by_overlap_sides + by_hull_sides) / 2
+            return by_sides + torch.where(inset > 0, by_overlap_sides, torch.where(inset < 0, by_hull_sides, shared))
 
         low, high = self.a[..., :2] - self.b[..., :2], self.b[..., 2:] - self.a[..., 2:]
         return torch.cat([by_shift - by_outward_move(low), by_shift + by_outward_move(high)], dim=-1)

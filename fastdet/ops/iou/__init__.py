@@ -1,16 +1,31 @@
-"""Intersection over union."""
+"""Intersection over union, and its variants, of all pairs."""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastdet.ops.core.autograd import Gradient
-from fastdet.ops.core.checks import NUMBERS, box_shape, check_device, is_no_boxes, promote
+from fastdet.ops.core import iou_variants
+from fastdet.ops.core.autograd import Gradient, in_forward_mode
+from fastdet.ops.core.checks import (
+    NUMBERS,
+    box_shape,
+    broadcast_boxes,
+    check_beside,
+    check_device,
+    integer,
+    is_no_boxes,
+    number,
+    promote,
+)
 from fastdet.ops.core.dispatch import Operator
-from fastdet.ops.core.geometry import area, corners, overlap
+from fastdet.ops.core.geometry import corners
 from fastdet.ops.core.tracing import is_plain_eager, is_scripting
 from fastdet.ops.core.vmap import Batched
+from fastdet.ops.iou import reference
 
-__all__ = ["box_iou"]
+__all__ = ["box_iou", "complete_box_iou", "distance_box_iou", "generalized_box_iou"]
 
 
 def _prepare(boxes1: Tensor, boxes2: Tensor) -> tuple[Tensor, Tensor]:
@@ -24,43 +39,51 @@ def _prepare(boxes1: Tensor, boxes2: Tensor) -> tuple[Tensor, Tensor]:
     check_device("boxes2", boxes2, boxes1)
     boxes1, boxes2 = promote(boxes1, boxes2)
     if (len(shape1) > 2 or len(shape2) > 2) and shape1[:-2] != shape2[:-2]:
-        if any(a != b and a != 1 and b != 1 for a, b in zip(shape1[-3::-1], shape2[-3::-1], strict=False)):
-            raise ValueError(f"boxes2's shape {list(shape2)} must broadcast with boxes1's {list(shape1)} before M")
-        leading = torch.broadcast_shapes(shape1[:-2], shape2[:-2])  # type: ignore[no-untyped-call]
-        return boxes1.expand(*leading, -1, 4), boxes2.expand(*leading, -1, 4)
+        return broadcast_boxes(boxes1, boxes2, own_axes=2)
     return boxes1, boxes2
 
 
-def _gradient_of_first(gradient: Tensor, boxes1: Tensor, boxes2: Tensor) -> Tensor:
-    """The gradient for `boxes1`. It is 0 for pairs that do not overlap; equal edges share theirs."""
-    a, b = (boxes.where(area(boxes).isfinite()[..., None], 0) for boxes in (boxes1, boxes2))
-    a, b = a.unsqueeze(-2), b.unsqueeze(-3)
-    width, height, intersection, union = overlap(a, b)
-    meet = intersection > 0
-    union = union.where(meet, 1)
-    by_area = (-gradient * (intersection / union) / union).where(meet, 0)
-    by_sides = (gradient / union - by_area).where(meet, 0)[..., None] * torch.stack([height, width], dim=-1)
-    by_size = by_area[..., None] * (a[..., 2:] - a[..., :2]).flip(-1)
-    low = by_size + by_sides * ((a[..., :2] - b[..., :2]).sign() + 1) / 2
-    high = by_size + by_sides * ((b[..., 2:] - a[..., 2:]).sign() + 1) / 2
-    return torch.cat([-low.sum(-2), high.sum(-2)], dim=-1)
-
-
-def _backward(first: bool, second: bool, gradient: Tensor, boxes1: Tensor, boxes2: Tensor) -> tuple[Tensor | None, ...]:
+def _prepare_variant(
+    boxes1: Tensor, boxes2: Tensor, kind: int, eps: float, lowest_kind: int = iou_variants.GENERALIZED
+) -> tuple[Any, ...]:
     return (
-        _gradient_of_first(gradient, boxes1, boxes2) if first else None,
-        _gradient_of_first(gradient.mT, boxes2, boxes1) if second else None,
+        *_prepare(boxes1, boxes2),
+        integer("kind", kind, lowest_kind, iou_variants.COMPLETE),
+        number("eps", eps, 0, 1),
     )
 
 
-_box_iou = Operator(
+def _prepare_backward(upstream: Tensor, boxes1: Tensor, boxes2: Tensor, kind: int, eps: float) -> tuple[Any, ...]:
+    boxes1, boxes2, kind, eps = _prepare_variant(boxes1, boxes2, kind, eps, iou_variants.PLAIN)
+    check_beside("upstream", upstream, (*boxes1.shape[:-1], boxes2.shape[-2]), boxes1, (boxes1.dtype,))
+    return upstream, boxes1, boxes2, kind, eps
+
+
+def _fake(boxes1: Tensor, boxes2: Tensor, *_: Any) -> Tensor:
+    return boxes1.new_empty((*boxes1.shape[:-1], boxes2.shape[-2]))
+
+
+def _backward(
+    upstream: Tensor, boxes1: Tensor, boxes2: Tensor, kind: int = iou_variants.PLAIN, eps: float = 0.0
+) -> tuple[Tensor, ...]:
+    if torch.is_grad_enabled() or in_forward_mode():  # the gradient is itself to be differentiated
+        return reference.box_iou_backward(upstream, boxes1, boxes2, kind, eps)
+    return tuple(_box_iou_backward.call_prepared(upstream, boxes1, boxes2, kind, eps))
+
+
+def _pairwise(schema: str, prepare: Callable[..., tuple[Any, ...]]) -> Operator:
+    batched = Batched(("boxes1", "boxes2"), any_rank=True)
+    return Operator(__name__, schema, prepare, _fake, Gradient(_backward, arguments=2), batched, onnx="reference")
+
+
+_box_iou = _pairwise("box_iou(Tensor boxes1, Tensor boxes2) -> Tensor", _prepare)
+_variant = _pairwise("box_iou_variant(Tensor boxes1, Tensor boxes2, int kind, float eps) -> Tensor", _prepare_variant)
+_box_iou_backward = Operator(
     __name__,
-    "box_iou(Tensor boxes1, Tensor boxes2) -> Tensor",
-    _prepare,
-    fake=lambda boxes1, boxes2: boxes1.new_empty((*boxes1.shape[:-1], boxes2.shape[-2])),
-    gradient=Gradient(_backward, arguments=2, selective=True),
-    batched=Batched(("boxes1", "boxes2"), any_rank=True),
-    onnx="reference",
+    "box_iou_backward(Tensor upstream, Tensor boxes1, Tensor boxes2, int kind, float eps) -> (Tensor, Tensor)",
+    _prepare_backward,
+    fake=lambda _, boxes1, boxes2, *__: (boxes1.new_empty(boxes1.shape), boxes2.new_empty(boxes2.shape)),
+    batched=Batched(("upstream", "boxes1", "boxes2"), any_rank=True),
 )
 
 
@@ -104,3 +127,71 @@ def box_iou(boxes1: Tensor, boxes2: Tensor, fmt: str = "xyxy") -> Tensor:
     else:
         iou = _box_iou.call(boxes1, boxes2)
     return iou
+
+
+def _box_iou_variant(boxes1: Tensor, boxes2: Tensor, kind: int, eps: float) -> Tensor:
+    if is_scripting():
+        values: Tensor = torch.ops.fastdet.box_iou_variant(boxes1, boxes2, kind, eps)
+    else:
+        values = _variant.call(boxes1, boxes2, kind, eps)
+    return values
+
+
+def generalized_box_iou(boxes1: Tensor, boxes2: Tensor) -> Tensor:
+    """The GIoU of every pair of boxes (Rezatofighi et al. 2019, arXiv:1902.09630). Differentiable twice.
+
+    It is the IoU less the share of the hull, the smallest box around both, that neither covers. That share is 0 for a
+    hull without area. A box that is not finite gives NaN.
+
+    Args:
+        boxes1: `[...,N,4]`. Integers count as float32.
+        boxes2: `[...,M,4]`. The leading dimensions broadcast with those of `boxes1`.
+
+    Returns:
+        `[...,N,M]`, in -1..1 unless a box is inverted.
+
+    >>> generalized_box_iou(torch.tensor([[0.0, 0, 2, 2]]), torch.tensor([[1.0, 0, 2, 2], [6, 0, 8, 2]]))
+    tensor([[ 0.5000, -0.5000]])
+    """
+    return _box_iou_variant(boxes1, boxes2, iou_variants.GENERALIZED, 0.0)
+
+
+def distance_box_iou(boxes1: Tensor, boxes2: Tensor, eps: float = 1e-7) -> Tensor:
+    """The DIoU of every pair of boxes (Zheng et al. 2020, arXiv:1911.08287). Differentiable twice.
+
+    It is `IoU - d^2 / (c^2 + eps)`, where `d` is the distance between the centres and `c` the diagonal of the smallest
+    box around both. A box that is not finite gives NaN.
+
+    Args:
+        boxes1: `[...,N,4]`. Integers count as float32.
+        boxes2: `[...,M,4]`. The leading dimensions broadcast with those of `boxes1`.
+        eps: In 0..1.
+
+    Returns:
+        `[...,N,M]`.
+
+    >>> distance_box_iou(torch.tensor([[0.0, 0, 2, 3]]), torch.tensor([[0.0, 0, 2, 3], [2, 0, 4, 3]]))
+    tensor([[ 1.0000, -0.1600]])
+    """
+    return _box_iou_variant(boxes1, boxes2, iou_variants.DISTANCE, eps)
+
+
+def complete_box_iou(boxes1: Tensor, boxes2: Tensor, eps: float = 1e-7) -> Tensor:
+    """The CIoU of every pair of boxes (Zheng et al. 2020, arXiv:1911.08287). Differentiable twice.
+
+    It is `DIoU - alpha * v`, where `v` is `4 / pi^2` times the squared difference of the boxes' `atan(width / height)`,
+    which is 0 for a point. `alpha = v / (1 - IoU + v + eps)` is a constant in the gradient. A box that is not finite
+    gives NaN.
+
+    Args:
+        boxes1: `[...,N,4]`. Integers count as float32.
+        boxes2: `[...,M,4]`. The leading dimensions broadcast with those of `boxes1`.
+        eps: In 0..1. It is also the DIoU's.
+
+    Returns:
+        `[...,N,M]`.
+
+    >>> complete_box_iou(torch.tensor([[-2.0, 0, 2, 0]]), torch.tensor([[-1.0, 0, 1, 0], [0, -2, 0, 2]]))
+    tensor([[ 0.0000, -0.5000]])
+    """
+    return _box_iou_variant(boxes1, boxes2, iou_variants.COMPLETE, eps)

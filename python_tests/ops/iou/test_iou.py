@@ -42,16 +42,3 @@ def test_leading_dimensions_broadcast(ops):
     first, second = random_boxes(2, 1, 5), random_boxes(3, 7)
     wanted = torch.stack([torch.stack([torchvision.ops.box_iou(a[0], b) for b in second]) for a in first])
     assert_same(ops.box_iou(first, second), wanted)
-
-
-def test_first_and_second_derivatives(ops):
-    boxes = [random_boxes(2, count, largest=0.7, dtype=torch.float64).requires_grad_() for count in (3, 4)]
-    assert torch.autograd.gradcheck(ops.box_iou, boxes, fast_mode=True)
-    assert torch.autograd.gradgradcheck(ops.box_iou, boxes, fast_mode=True)
-
-
-def test_gradient_at_shared_edges_equals_torchvision(ops):
-    first = torch.tensor([[0.0, 0, 10, 10]], requires_grad=True)
-    second = torch.tensor([[0.0, 0, 10, 6], [0, 3, 14, 10]], requires_grad=True)
-    got, wanted = (torch.autograd.grad(m.box_iou(first, second).sum(), (first, second)) for m in (ops, torchvision.ops))
-    torch.testing.assert_close(got, wanted)

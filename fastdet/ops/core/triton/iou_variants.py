@@ -1,6 +1,7 @@
 """GIoU, DIoU and CIoU, and the derivatives of these and the IoU, as `core/iou_variants.py` states them.
 
-`kind` is known when compiling. `epsilons` are those of the union, the hull and alpha, in the boxes' dtype or as 0.0.
+`kind` may be a constant or a run-time number. `epsilons` are those of the union, the hull and alpha, in the boxes'
+dtype or as 0.0.
 
     a, b = measure(predicted, kind, 0.0), measure(truth, kind, 0.0)
     value, by_a, by_b = iou_with_partials(a, b, kind, epsilons, upstream)
@@ -52,7 +53,7 @@ def _aspect_angle(width: tl.tensor, height: tl.tensor) -> tl.tensor:
 
 
 @device_function
-def measure(box: tl.tuple, kind: tl.constexpr, height_epsilon: tl.tensor) -> tl.tuple:
+def measure(box: tl.tuple, kind: tl.tensor, height_epsilon: tl.tensor) -> tl.tuple:
     """The box, its width, height and angle, and 0, or NaN if it is not finite."""
     width, height = box[2] - box[0], (box[3] - box[1]) + height_epsilon
     taint = nan_unless_finite(box)
@@ -73,7 +74,7 @@ def _by_edge(first: tl.tensor, second: tl.tensor, of_lower: tl.tensor, of_higher
 
 @device_function
 def iou_with_partials(
-    first: tl.tuple, second: tl.tuple, kind: tl.constexpr, epsilons: tl.tuple, upstream: tl.tensor
+    first: tl.tuple, second: tl.tuple, kind: tl.tensor, epsilons: tl.tuple, upstream: tl.tensor
 ) -> tl.tuple:
     """The value for two measured boxes, and for each the derivatives of `upstream * value` by its four edges, its area
     and its angle. Those add up over a box's pairs. The compiler drops whatever goes unused."""
@@ -126,13 +127,13 @@ def iou_with_partials(
 
 
 @device_function
-def iou_variant(first: tl.tuple, second: tl.tuple, kind: tl.constexpr, epsilons: tl.tuple) -> tl.tensor:
+def iou_variant(first: tl.tuple, second: tl.tuple, kind: tl.tensor, epsilons: tl.tuple) -> tl.tensor:
     """The value alone."""
     return iou_with_partials(first, second, kind, epsilons, first[1])[0]
 
 
 @device_function
-def box_gradient(measured: tl.tuple, partials: tl.tuple, kind: tl.constexpr) -> tl.tuple:
+def box_gradient(measured: tl.tuple, partials: tl.tuple, kind: tl.tensor) -> tl.tuple:
     width, height = measured[1], measured[2]
     by_width, by_height = partials[4] * height, partials[4] * width
     if kind == COMPLETE:
