@@ -12,6 +12,7 @@ from fastdet.ops.coding import *
 from fastdet.ops.detection import *
 from fastdet.ops.focal import *
 from fastdet.ops.iou import *
+from fastdet.ops.iou_loss import *
 from fastdet.ops.matching import *
 from fastdet.ops.mining import *
 from fastdet.ops.multibox import *

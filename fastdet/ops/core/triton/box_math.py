@@ -23,8 +23,8 @@ def load_box(first: tl.tensor, mask: tl.tensor, step: tl.tensor = 1) -> tl.tuple
 
 @device_function
 def split_columns(values: tl.tensor) -> tl.tuple:
-    """An `[N,4]` block as a box."""
-    even, odd = tl.split(tl.reshape(values, (values.shape[0], 2, 2)))
+    """A block that holds four numbers for each row, as four vectors."""
+    even, odd = tl.split(tl.reshape(values, (values.numel // 4, 2, 2)))
     first, third = tl.split(even)
     second, fourth = tl.split(odd)
     return first, second, third, fourth
@@ -32,7 +32,8 @@ def split_columns(values: tl.tensor) -> tl.tuple:
 
 @device_function
 def join_columns(box: tl.tuple) -> tl.tensor:
-    return tl.reshape(tl.join(tl.join(box[0], box[2]), tl.join(box[1], box[3])), (box[0].shape[0], 4))
+    """The reverse, as `[N,4]`."""
+    return tl.reshape(tl.join(tl.join(box[0], box[2]), tl.join(box[1], box[3])), (box[0].numel, 4))
 
 
 @device_function
