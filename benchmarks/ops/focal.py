@@ -69,10 +69,38 @@ def sized(*shape, **settings):
     return Case(" x ".join(f"{size:,}" for size in shape), partial(logits_and_classes, *shape), **settings)
 
 
+def logits_and_targets(*shape):
+    seed()
+    return initial_logits(*shape), (torch.rand(shape) < 1e-4).float()
+
+
+def torchvision_sigmoid_focal_loss(logits, targets, **settings):
+    return with_backward(partial(torchvision.ops.sigmoid_focal_loss, targets=targets, **settings), logits)
+
+
+def dense(*shape, note="", **settings):
+    return Case(" x ".join(f"{size:,}" for size in shape) + note, partial(logits_and_targets, *shape), **settings)
+
+
 RETINANET = partial(Case, "RetinaNet's whole loss, up to 16 truths", partial(retinanet_inputs, 2, ORDINARY))
 DENSE_RETINANET = partial(Case, "RetinaNet's whole loss, 100 to 600 truths", partial(retinanet_inputs, 2, DENSE))
 
 BENCHMARKS = [
+    Benchmark(
+        "sigmoid_focal_loss",
+        differentiable=1,
+        options={"reduction": "sum"},
+        peers={"torchvision": torchvision_sigmoid_focal_loss},
+        headline=[dense(2, 120_087, 91, goal=10)],
+        typical=dense(2, 8400, 80),
+        sweep=[
+            *(dense(*shape) for shape in [(1, 1, 1), (1, 300, 91), (1, 8400, 1203)]),
+            dense(2, 8400, 80, note=", gamma 1.5", options={"gamma": 1.5, "reduction": "sum"}),
+            dense(2, 8400, 80, note=", no reduction", options={}),
+        ],
+        memory=[dense(2, 120_087, 91, most_bytes=20e6, warm_up=partial(logits_and_targets, 2, 1000, 91))],
+        gpu_headline=[dense(2, 120_087, 91)],
+    ),
     Benchmark(
         "focal_loss",
         differentiable=1,

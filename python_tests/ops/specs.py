@@ -39,6 +39,7 @@ class Spec:
         onnx: It exports to ONNX.
         integers: The floating-point arguments that take integers too, and the reverse.
         free_axes: By argument of the registered operators, the axes that no other argument pins down.
+        any_shape: For an argument whose every shape is valid, the argument that must then have the same.
         bad_values: An argument's name, a value for it in the default example, and the error.
     """
 
@@ -53,6 +54,7 @@ class Spec:
     onnx: bool = False
     integers: tuple[str, ...] = ()
     free_axes: dict[str, list[int]] = field(default_factory=dict)
+    any_shape: dict[str, str] = field(default_factory=dict)
     bad_values: list[tuple[str, Any, type]] = field(default_factory=list)
 
 

@@ -33,7 +33,8 @@ def test_a_bad_tensor_is_named(name, fault):
     spoil, error = SPOILERS[fault]
     for argument, value in arguments.items():
         if isinstance(value, torch.Tensor) and not (fault == "wrong dtype" and argument in all_specs()[name].integers):
-            with pytest.raises(error, match=f"^{argument} must .*, got "):
+            blamed = all_specs()[name].any_shape.get(argument, argument) if error is ValueError else argument
+            with pytest.raises(error, match=f"^{blamed} must .*, got "):
                 operator(**arguments | {argument: spoil(value)})
 
 

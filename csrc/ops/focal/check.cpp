@@ -1,5 +1,5 @@
-#include "core/check/random_inputs.h"
-#include "ops/focal/problem.h"
+#include "core/check/elementwise.h"
+#include "ops/focal/dense.h"
 
 namespace fastdet::check {
 namespace {
@@ -20,6 +20,10 @@ void focal(RandomInputs& random) {
   if (rows * classes == 0) return;
   run(FocalLossBackward<T, S>{random.array<T>(batch, [&](int64_t) { return T(random.fraction()); }), inputs,
                               random.gradient<S>(batch, rows, classes)});
+  const auto targets = random.uniform<T>({batch, rows, classes}, 0, 1);
+  with_dense_focal_loss(inputs.settings, [&](const auto& formula) {
+    elementwise(random, formula, {batch, rows, classes}, inputs.logits, targets);
+  });
 }
 
 FASTDET_CHECK(focal)

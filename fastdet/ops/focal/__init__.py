@@ -2,16 +2,19 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fastdet.ops.core.autograd import Gradient, no_second_derivative
-from fastdet.ops.core.checks import LABELS, check_beside, check_size, compute_dtype, number, shape_with
+from fastdet.ops.core.checks import LABELS, check_beside, check_size, compute_dtype, number, shape_of, shape_with
 from fastdet.ops.core.dispatch import Operator
+from fastdet.ops.core.elementwise import elementwise_operator, reduction_code
 from fastdet.ops.core.labels import check_label_range
+from fastdet.ops.core.tracing import is_scripting
 from fastdet.ops.core.vmap import Batched
 from fastdet.ops.focal.reference import IGNORED
 
-__all__ = ["focal_loss"]
+__all__ = ["focal_loss", "sigmoid_focal_loss"]
 
 # Far past any use, and small enough that no product with it overflows.
 LARGEST_GAMMA = 1e6
@@ -77,3 +80,43 @@ def focal_loss(logits: Tensor, classes: Tensor, *, alpha: float = 0.25, gamma: f
     sums: Tensor = _focal_loss.call(logits, classes, alpha, gamma)
     check_label_range(classes, logits.shape[2], "classes", IGNORED, "-1 for background, or -2 to ignore")
     return sums
+
+
+def _check_dense(inputs: Tensor, targets: Tensor, alpha: float, gamma: float) -> tuple[Any, ...]:
+    check_beside("targets", targets, shape_of("inputs", inputs), inputs)
+    return inputs, targets, *check_settings(alpha, gamma)
+
+
+_sigmoid_focal_loss = elementwise_operator(
+    __name__, "sigmoid_focal_loss", ("inputs", "targets"), "float alpha, float gamma", width=1, check=_check_dense
+)
+
+
+def sigmoid_focal_loss(
+    inputs: Tensor, targets: Tensor, alpha: float = 0.25, gamma: float = 2.0, reduction: str = "none"
+) -> Tensor:
+    """The focal loss (Lin et al. 2017, arXiv:1708.02002) against dense targets, as in torchvision.
+
+    With `p` the sigmoid of a logit and `t` its target, the loss is their binary cross-entropy times
+    `(p * (1 - t) + (1 - p) * t) ** gamma` and `alpha * t + (1 - alpha) * (1 - t)`. Values and gradients are finite for
+    all finite logits. If the targets come from class indices, `focal_loss` is faster and needs less memory.
+
+    Args:
+        inputs: Logits of any shape, read in place in any layout and in half precision.
+        targets: Floats in 0..1, of the same shape. They too take a gradient.
+        alpha: The weight of a target of 1. -1 weights nothing.
+        gamma: At least 0, which gives plain binary cross-entropy.
+        reduction: `none`, `mean` or `sum`. The mean of no logits is 0.
+
+    Returns:
+        The shape of `inputs`, or one number. It is float32 for half precision.
+
+    >>> sigmoid_focal_loss(torch.tensor([0.0, 0, 1e4]), torch.tensor([1.0, 0, 1]))
+    tensor([0.0433, 0.1300, 0.0000])
+    """
+    code = reduction_code(reduction)
+    if is_scripting():
+        loss: Tensor = torch.ops.fastdet.sigmoid_focal_loss(inputs, targets, code, alpha, gamma)
+    else:
+        loss = _sigmoid_focal_loss.call(inputs, targets, code, alpha, gamma)
+    return loss

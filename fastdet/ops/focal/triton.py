@@ -10,6 +10,9 @@ from fastdet.ops.core.triton.logistic import logistic
 from fastdet.ops.core.triton.strides import Strided, load_columns, locate_rows
 from fastdet.ops.core.triton.sums import TERMS, add_partial_sums, pairwise_sum, store_partial_sums
 from fastdet.ops.focal import reference
+from fastdet.ops.focal.triton_dense import sigmoid_focal_loss, sigmoid_focal_loss_backward
+
+__all__ = ["focal_loss", "focal_loss_backward", "sigmoid_focal_loss", "sigmoid_focal_loss_backward"]
 
 IGNORED, MOST_SURPRISE = tl.constexpr(reference.IGNORED), tl.constexpr(reference.MOST_SURPRISE)
 ANCHORS, COLUMNS = tl.constexpr(64), tl.constexpr(16)

@@ -22,7 +22,27 @@ def by_torchvision(logits, classes, **settings):
     return (sigmoid_focal_loss(logits, targets, **settings).sum(2) * (classes != -2)).sum(1)
 
 
+def dense_example(size):
+    shape = size.batch, size.rows, size.classes
+    return call(3 * torch.randn(shape), torch.rand(shape), reduction="sum")
+
+
+def dense_random(case):
+    (logits, _), settings = random(case)
+    targets = case.spoil(torch.rand(logits.shape), (NAN, 0.0, 1.0))
+    return call(logits, targets, **settings, reduction=case.choice(["none", "mean", "sum"]))
+
+
 SPECS = {
+    "sigmoid_focal_loss": Spec(
+        dense_example,
+        dense_random,
+        sigmoid_focal_loss,
+        differentiable=2,
+        scripts=True,
+        any_shape={"inputs": "targets"},
+        bad_values=[("alpha", -0.5, ValueError), ("gamma", -1, ValueError), ("reduction", "max", ValueError)],
+    ),
     "focal_loss": Spec(
         example,
         random,
@@ -35,5 +55,5 @@ SPECS = {
             ("classes", torch.full((2, 70), 3), ValueError),
             ("classes", torch.full((2, 70), -3), ValueError),
         ],
-    )
+    ),
 }
