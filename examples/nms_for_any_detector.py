@@ -1,4 +1,4 @@
-"""`multiclass_nms` on another detector's outputs: a whole batch in one call, with no loop over images or classes.
+"""`multiclass_nms` on a YOLO head's output as it comes: a whole batch in one call, with no copy and no loop.
 
 Run: python examples/nms_for_any_detector.py
 """
@@ -9,12 +9,19 @@ from torch import Tensor
 from fastdet import ops
 
 
-def postprocess(raw: Tensor) -> list[dict[str, Tensor]]:
-    """`raw [B, 4 + classes, N]` holds `cx, cy, w, h` and then class scores, as many recent YOLO models give them."""
-    rows = raw.transpose(1, 2)  # any strides will do
-    centres, sizes, scores = rows[..., :2], rows[..., 2:4], rows[..., 4:]
-    boxes = torch.cat([centres - sizes / 2, centres + sizes / 2], dim=-1)
-    return ops.multiclass_nms(boxes, scores, score_threshold=0.25, iou_threshold=0.5, max_detections=300).to_dicts()
+def postprocess(raw: Tensor, validating: bool = False) -> list[dict[str, Tensor]]:
+    """Ultralytics' detections from `raw [B, 4 + classes, N]`, which holds `cx, cy, w, h` and then class scores."""
+    found = ops.multiclass_nms(
+        raw[:, :4].mT,
+        raw[:, 4:].mT,
+        fmt="cxcywh",
+        score_threshold=0.001 if validating else 0.25,
+        best_class_only=not validating,
+        max_candidates=30_000,
+        iou_threshold=0.7,
+        max_detections=300,
+    )
+    return found.to_dicts()
 
 
 def pretend_outputs() -> Tensor:

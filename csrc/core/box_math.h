@@ -130,6 +130,20 @@ FASTDET_INLINE T iou(const Box<T>& a, T area_a, const Box<T>& b, T area_b) {
   return at_least(T{}, signed_iou(a, area_a, b, area_b));  // in this order, NaN gives 0
 }
 
+// When one box suppresses another.
+template <class T>
+struct OverlapLimit {
+  T threshold;                // in 0..1
+  bool over_smaller = false;  // divides the intersection by the smaller area, and not by the union
+};
+
+// Lanes. `signed_iou`, or the same over the smaller area. Either is NaN or at most 0 unless both areas are finite.
+template <class T>
+FASTDET_INLINE T signed_overlap(const Box<T>& a, T area_a, const Box<T>& b, T area_b, bool over_smaller) {
+  if (!over_smaller) return signed_iou(a, area_a, b, area_b);
+  return signed_intersection(a, b) / (smaller(area_a, area_b) + ((area_a - area_a) + (area_b - area_b)));
+}
+
 // Lanes.
 template <class T>
 FASTDET_INLINE Box<T> corners(const Centred<T>& box) {

@@ -16,6 +16,7 @@ from fastdet.ops.iou_loss import *
 from fastdet.ops.matching import *
 from fastdet.ops.mining import *
 from fastdet.ops.multibox import *
+from fastdet.ops.soft_suppression import *
 from fastdet.ops.suppression import *
 from fastdet.ops.task_aligned import *
 from fastdet.ops.yolo import *

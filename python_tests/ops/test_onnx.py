@@ -72,6 +72,8 @@ def awkward_boxes(*shape):
         (2, 2, {"max_detections": 10, "top_k": 2**40}),
         (90, 3, {"top_k": 9, "score_threshold": -INF}),
         (90, 3, {"class_agnostic": True, "top_k": 30}),
+        (90, 3, {"best_class_only": True, "fmt": "cxcywh", "max_candidates": 40}),
+        (90, 5, {"max_candidates": 150, "top_k": 28}),
     ],
 )
 def test_detection_with_ties_and_broken_boxes(rows, classes, options):
@@ -79,7 +81,8 @@ def test_detection_with_ties_and_broken_boxes(rows, classes, options):
     scores[1] = 0.25  # not above the threshold
     scores[0, ::9, 0] = NAN
     options = {"score_threshold": 0.25, "iou_threshold": 0.5} | options
-    example = Example("multiclass_nms", call=call(awkward_boxes(3, rows), scores, **options))
+    boxes = awkward_boxes(3, rows, classes) if classes == 5 else awkward_boxes(3, rows)
+    example = Example("multiclass_nms", call=call(boxes, scores, **options))
     run = in_onnx_runtime(Module(example.function), example.tensors)
     assert_same(run(*example.tensors), example.function(*example.tensors))
 

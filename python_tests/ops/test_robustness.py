@@ -18,6 +18,8 @@ from python_tests.ops.support import assert_same, ssd_case
 def replacements(name, device):
     """For each argument of each raw call: its name and value, and a call that replaces it."""
     for operator, arguments in registered_calls(name, device):
+        # The dispatcher leaves out the last arguments where they have their defaults.
+        arguments += [parameter.default_value for parameter in operator._schema.arguments[len(arguments) :]]
         for place, (parameter, value) in enumerate(zip(operator._schema.arguments, arguments, strict=True)):
 
             def call(other, operator=operator, before=arguments[:place], after=arguments[place + 1 :]):

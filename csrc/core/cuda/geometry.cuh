@@ -75,17 +75,23 @@ struct NmsBox {
   // edge moved in by t of its size. The edges may cross. The slack and the floor keep this true under rounding.
   static constexpr double kSlack = 0.99, kSmallestReliableArea = 1e-30;
 
-  __device__ NmsBox(const Box<T>& whole, T iou_threshold) : box(whole), size(area(whole)), threshold(iou_threshold) {
-    const T share = threshold * size > T(kSmallestReliableArea) ? threshold * T(kSlack) : T(0);
+  __device__ NmsBox(const Box<T>& whole, OverlapLimit<T> most) : box(whole), size(area(whole)), limit(most) {
+    const bool has_core = !limit.over_smaller && limit.threshold * size > T(kSmallestReliableArea);
+    const T share = has_core ? limit.threshold * T(kSlack) : T(0);
     const T x = share * (box.x2 - box.x1), y = share * (box.y2 - box.y1);
     core = {box.x1 + x, box.y1 + y, box.x2 - x, box.y2 - y};
   }
 
   __device__ bool may_be_suppressed_by(const Box<T>& other) const { return touch(core, other); }
-  __device__ bool is_suppressed_by(const Box<T>& other) const { return iou(other, area(other), box, size) > threshold; }
+  __device__ bool is_suppressed_by(const Box<T>& other) const {
+    // IEEE division takes its slow path for 0.
+    return signed_intersection(other, box) > 0 &&
+           signed_overlap(other, area(other), box, size, limit.over_smaller) > limit.threshold;
+  }
 
   Box<T> box, core;
-  T size, threshold;
+  T size;
+  OverlapLimit<T> limit;
 };
 
 }  // namespace fastdet::cuda

@@ -5,14 +5,29 @@
 namespace fastdet {
 namespace {
 
+template <class T>
+GivenBoxes<T> given_boxes(const Call& call, Tensor& boxes, bool centred) {
+  if (boxes.dim() == 3) return {call.view<T, 3>(boxes), 0, centred};
+  const auto [data, strides] = call.view<T, 4>(boxes);
+  return {{data, {strides[0], strides[1], strides[3]}}, strides[2], centred};
+}
+
 DetectionTensors multiclass_nms(Tensor boxes, Tensor scores, double score_threshold, double iou_threshold,
-                                std::optional<int64_t> top_k, int64_t max_detections, bool class_agnostic) {
+                                std::optional<int64_t> top_k, int64_t max_detections, bool class_agnostic,
+                                std::optional<int64_t> max_candidates, bool best_class_only, bool centred,
+                                bool over_smaller) {
   return with_storage_type(scores, [&]<class T, class S>(T, S) {
     const Call call(scores);
-    const MulticlassNms<T, S> problem{scores.size(0),         scores.size(1),          scores.size(2),
-                                      call.view<T, 3>(boxes), call.view<S, 3>(scores), {}};
-    return run_detection<T>(call, problem, problem.batch, problem.rows,
-                            {score_threshold, iou_threshold, top_k, max_detections, class_agnostic});
+    const MulticlassNms<T, S> problem{scores.size(0),
+                                      scores.size(1),
+                                      scores.size(2),
+                                      given_boxes<T>(call, boxes, centred),
+                                      call.view<S, 3>(scores),
+                                      best_class_only,
+                                      {}};
+    return run_detection<T>(
+        call, problem, problem.batch, problem.rows,
+        {score_threshold, iou_threshold, top_k, max_detections, class_agnostic, max_candidates, over_smaller});
   });
 }
 

@@ -11,6 +11,8 @@ struct DetectionOptions {
   std::optional<int64_t> top_k;
   int64_t max_detections;
   bool class_agnostic;
+  std::optional<int64_t> max_candidates = std::nullopt;
+  bool over_smaller = false;
 };
 
 using DetectionTensors = std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor>;
@@ -25,7 +27,8 @@ DetectionTensors run_detection(const Call& call, Problem problem, int64_t batch,
                           call.empty<int64_t>({batch})};
   const auto& [boxes, scores, labels, indices, counts] = result;
   problem.detections = {T(options.score_threshold),
-                        T(options.iou_threshold),
+                        {T(options.iou_threshold), options.over_smaller},
+                        at_most<int64_t>(options.max_candidates.value_or(INT32_MAX), INT32_MAX),
                         at_most(options.top_k.value_or(rows), rows),
                         capacity,
                         options.class_agnostic,

@@ -75,6 +75,21 @@ class ScoredBoxes final : public Predictions<T> {
   }
 
   const Lanes<T>* scores(int64_t image, const Integer<T>* list, int64_t count, Workspace<T> workspace) const override {
+    Lanes<T>* tile = read_scores(image, list, count, workspace);
+    if (problem_.best_class_only) keep_first_highest(tile, problem_.classes);
+    return tile;
+  }
+
+  void boxes(int64_t image, const Integer<T>* list, const int64_t* labels, int64_t count,
+             Box<T>* boxes) const override {
+    const GivenBoxes<T> all = problem_.boxes;
+    for (int64_t index = 0; index < count; ++index) {
+      boxes[index] = all.to_corners(row_as<Box, T>(all.of_class(image, labels[index])[list[index]]));
+    }
+  }
+
+ private:
+  Lanes<T>* read_scores(int64_t image, const Integer<T>* list, int64_t count, Workspace<T> workspace) const {
     const int64_t classes = problem_.classes, width = part_width_;
     Lanes<T>* tile = workspace.tile;
     if (!has_notes()) {
@@ -94,12 +109,17 @@ class ScoredBoxes final : public Predictions<T> {
     return tile;
   }
 
-  void boxes(int64_t image, const Integer<T>* list, int64_t count, Box<T>* boxes) const override {
-    const Strided<const T, 2> all = problem_.boxes[image];
-    for (int64_t index = 0; index < count; ++index) boxes[index] = row_as<Box, T>(all[list[index]]);
+  static void keep_first_highest(Lanes<T>* tile, int64_t classes) {
+    const Lanes<T> none = broadcast(-kInfinity<T>);
+    Lanes<T> highest = none;
+    for (int64_t label = 0; label < classes; ++label) highest = at_least(highest, tile[label]);
+    for (int64_t label = 0; label < classes; ++label) {
+      const auto is_first = tile[label] == highest;
+      tile[label] = is_first ? highest : none;
+      highest = is_first ? none : highest;
+    }
   }
 
- private:
   bool has_notes() const { return problem_.scores.strides[1] == 1 && problem_.classes > kBlockColumns; }
 
   const MulticlassNms<T, S>& problem_;
@@ -162,7 +182,7 @@ class SsdPredictions final : public Predictions<T> {
     return tile + 1;
   }
 
-  void boxes(int64_t image, const Integer<T>* list, int64_t count, Box<T>* boxes) const override {
+  void boxes(int64_t image, const Integer<T>* list, const int64_t*, int64_t count, Box<T>* boxes) const override {
     const Strided<const S, 2> all_offsets = outputs_.offsets[image];
     for (int64_t index = 0; index < count; ++index) __builtin_prefetch(all_offsets[list[index]].data);
     for (int64_t first = 0; first < count; first += kLanes<T>) {

@@ -42,8 +42,9 @@ class Predictions {
   // is not above the threshold may be given as -inf.
   virtual const Lanes<T>* scores(int64_t image, const Integer<T>* list, int64_t count,
                                  Workspace<T> workspace) const = 0;
-  // Writes the rows' boxes to a Buffer.
-  virtual void boxes(int64_t image, const Integer<T>* list, int64_t count, Box<T>* boxes) const = 0;
+  // Writes the rows' boxes for these classes to a Buffer.
+  virtual void boxes(int64_t image, const Integer<T>* list, const int64_t* labels, int64_t count,
+                     Box<T>* boxes) const = 0;
 
   const int64_t batch, rows, classes;
 

@@ -40,16 +40,20 @@ class Detector {
     image_ = image;
     kept_ = 0;
     open_classes_ = predictions_.classes;
+    quota_ = options_.max_candidates;
     fill<int64_t>(taken_, predictions_.classes, 0);
     const int64_t passing = find_passing_rows();
     const Key lowest = order_key(options_.score_threshold) + 1;
     Key ceiling = order_key(kInfinity<T>);
     int64_t span = at_least(kFirstBandRowsPerDetection * at_most(options_.capacity, passing), kLeastBandRows);
-    for (; passing > 0 && kept_ < options_.capacity && open_classes_ > 0 && ceiling >= lowest; span *= kBandGrowth) {
+    for (; passing > 0 && quota_ > 0 && kept_ < options_.capacity && open_classes_ > 0 && ceiling >= lowest;
+         span *= kBandGrowth) {
       Key* spare = reinterpret_cast<Key*>(list_.data());
       const Key floor = span < passing ? cut_highest<Key>(passing_keys_, spare, passing, span).key : lowest;
       if (floor > ceiling) continue;
-      suppress_band(collect_band(passing, floor, ceiling));
+      const int64_t band_size = at_most(collect_band(passing, floor, ceiling), quota_);
+      quota_ -= band_size;
+      suppress_band(band_size);
       ceiling = floor - 1;
     }
   }
@@ -99,7 +103,9 @@ class Detector {
       store_packed(list + listed, load(passing_rows + first), lanes);
       listed += size_of(lanes);
     }
-    const int64_t classes = predictions_.classes, top_k = options_.top_k, *taken = taken_;
+    const int64_t classes = predictions_.classes, *taken = taken_;
+    // A full class's candidates still count towards `max_candidates`, if that can run out.
+    const int64_t top_k = options_.max_candidates < predictions_.rows * classes ? INT64_MAX : options_.top_k;
     for (int64_t first = 0; first < listed; first += kStep) {
       band_keys_.reserve(count + kStep * classes, count);
       band_indices_.reserve(count + kStep * classes, count);
@@ -152,12 +158,12 @@ class Detector {
       }
       open_classes_ -= filled_classes;
       if (count == kept_) continue;
-      predictions_.boxes(image_, rows_ + kept_, count - kept_, boxes_ + kept_);
+      predictions_.boxes(image_, rows_ + kept_, labels_ + kept_, count - kept_, boxes_ + kept_);
       for (int64_t first = 0; first < count; first += kLanes<uint32_t>)
         store(ranked_ + first, counting_from<uint32_t>(first));
       const Strided<const int64_t, 1> groups{options_.class_agnostic || classes == 1 ? nullptr : labels_.data(), {1}};
       const int64_t kept =
-          suppress<T>(as_matrix(boxes_.data()), groups, ranked_, count, options_.iou_threshold, options_.capacity);
+          suppress<T>(as_matrix(boxes_.data()), groups, ranked_, count, options_.overlap, options_.capacity);
       for (; kept_ < kept; ++kept_) {
         const uint32_t from = ranked_[kept_];
         boxes_[kept_] = boxes_[from];
@@ -171,6 +177,7 @@ class Detector {
   const Predictions<T>& predictions_;
   const Detections<T>& options_;
   int64_t image_ = 0, kept_ = 0, open_classes_ = 0;
+  int64_t quota_ = 0;  // how many more of the ranked candidates may take part
   Buffer<Lanes<T>> tile_;
   Buffer<int64_t> chunk_counts_;
   Buffer<Key> passing_keys_;

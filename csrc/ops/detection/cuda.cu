@@ -34,11 +34,30 @@ __global__ void __launch_bounds__(kBlock)
   }
 }
 
-template <class T>
-struct GivenBoxes {
-  Strided<const T, 3> boxes;
+// A group of lanes finds each row's first highest score.
+template <class T, class S>
+__global__ void __launch_bounds__(kBlock)
+    best_class_candidates_kernel(MulticlassNms<T, S> problem, int lanes, int tiles, CandidateLists<T> lists) {
+  const int64_t image = blockIdx.x / tiles;
+  const int row = int((int64_t(blockIdx.x % tiles) * kBlock + threadIdx.x) >> (__ffs(lanes) - 1));
+  const int classes = row < problem.rows ? int(problem.classes) : 0, first = lane() & (lanes - 1);
+  const Strided<const S, 1> scores = problem.scores[image][classes ? row : 0];
+  T highest = problem.detections.score_threshold;
+  int best_label = -1;
+#pragma unroll 8
+  for (int label = first; label < classes; label += lanes) {
+    if (const T score = T(scores[label]); score > highest) highest = score, best_label = label;
+  }
+  const Rank<T> best = warp_max(best_label < 0 ? 0 : rank_of(highest, row * classes + best_label), lanes);
+  const Rank<T> found[] = {first == 0 ? best : 0};
+  lists.append(image, found);
+}
 
-  __device__ Box<T> box(int64_t image, int row) const { return load_row<Box, T>(boxes[image], row); }
+template <class T>
+struct BoxSource : GivenBoxes<T> {
+  __device__ Box<T> box(int64_t image, int row, int label) const {
+    return this->to_corners(load_row<Box, T>(this->of_class(image, label), row));
+  }
 };
 
 template <class T, class S>
@@ -67,9 +86,17 @@ struct StridedScores {
 template <class T, class S>
 void solve(Device& device, const MulticlassNms<T, S>& problem) {
   const Strided<const S, 3> scores = problem.scores;
+  const BoxSource<T> boxes{problem.boxes};
+  if (problem.best_class_only) {
+    const DetectionShape shape{problem.batch, problem.rows, problem.classes, 1};
+    return detect(device, boxes, shape, problem.detections, [&](const CandidateLists<T>& lists) {
+      const int lanes = scores.strides[1] < scores.strides[2] ? 1 : lanes_per_row(problem.classes);
+      const int tiles = int(divide_up(problem.rows * lanes, kBlock));
+      device.launch(best_class_candidates_kernel<T, S>, problem.batch * tiles, kBlock, problem, lanes, tiles, lists);
+    });
+  }
   const auto detect_from = [&](const auto& source) {
-    detect_from_scores(device, GivenBoxes<T>{problem.boxes}, source, problem.batch, problem.rows, problem.classes,
-                       problem.detections);
+    detect_from_scores(device, boxes, source, problem.batch, problem.rows, problem.classes, problem.detections);
   };
   if (scores.strides[1] == problem.classes && scores.strides[2] == 1)
     return detect_from(ContiguousScores<T, S>{scores});
@@ -78,7 +105,7 @@ void solve(Device& device, const MulticlassNms<T, S>& problem) {
 
 template <class T, class S>
 struct SsdBoxes : SsdOutputs<T, S> {
-  __device__ Box<T> box(int64_t image, int row) const {
+  __device__ Box<T> box(int64_t image, int row, int) const {
     return decode(load_row<Centred, T>(this->offsets[image], row), load_row<Centred, T>(this->priors, row),
                   this->variances);
   }

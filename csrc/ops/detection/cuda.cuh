@@ -42,13 +42,19 @@ class ImageDetector {
   __device__ void run() {
     // Pruning tests every remaining candidate, which pays only when chunks come up nearly empty and the end is far.
     constexpr int kPruneFactor = 8;
-    while (remaining_ > 0 && kept_ < output_.capacity) {
-      const Candidate candidate = read(next_chunk());
+    // How many more of the ranked candidates may take part. None can be pruned while that may run out.
+    int quota = int(output_.max_candidates);
+    while (remaining_ > 0 && quota > 0 && kept_ < output_.capacity) {
+      const int before = remaining_;
+      const Rank<T> rank = next_chunk();
+      const Candidate candidate = read(int(threadIdx.x) < quota ? rank : 0);
+      quota -= before - remaining_;
       const bool allowed = !seen_ || within_top_k(candidate);
       const bool alive = !is_suppressed(candidate, candidate.rank && allowed && is_finite(candidate.shape.box));
       const int survivors = __syncthreads_count(alive);
       suppress_chunk(candidate, alive);
-      if (remaining_ > kImageBlock && survivors * kPruneFactor < kImageBlock && survivors < output_.capacity - kept_) {
+      if (remaining_ > kImageBlock && remaining_ <= quota && survivors * kPruneFactor < kImageBlock &&
+          survivors < output_.capacity - kept_) {
         prune();
       }
     }
@@ -65,8 +71,8 @@ class ImageDetector {
 
   __device__ Candidate read(Rank<T> rank) const {
     const int index = rank ? index_of(rank) : 0, row = index / classes_, label = index % classes_;
-    const Box<T> box = rank ? source_.box(blockIdx.x, row) : nowhere<T>();
-    return {rank, row, label, group_of(label), {box, output_.iou_threshold}};
+    const Box<T> box = rank ? source_.box(blockIdx.x, row, label) : nowhere<T>();
+    return {rank, row, label, group_of(label), {box, output_.overlap}};
   }
 
   __device__ int group_of(int label) const { return output_.class_agnostic ? 0 : label; }
@@ -162,7 +168,7 @@ class ImageDetector {
   // Which of the `count` staged survivors the greedy rule keeps.
   __device__ unsigned long long kept_in_round(int count) {
     for (int slot = warp(); slot < count; slot += kImageBlock / kWarp) {
-      const Candidate staged{0, 0, 0, shared_.groups[slot], {load(&shared_.boxes[slot].value), output_.iou_threshold}};
+      const Candidate staged{0, 0, 0, shared_.groups[slot], {load(&shared_.boxes[slot].value), output_.overlap}};
       const auto suppresses = [&](int other) {
         return other < slot && may_be_suppressed_by(staged, other) && is_suppressed_by(staged, other);
       };

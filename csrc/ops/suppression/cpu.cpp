@@ -26,20 +26,21 @@ constexpr int64_t kSortCyclesPerBox = 12, kLeastBoxesForPairs = 512;
 //   cleared   0 0 0 1 0 0 1 0
 template <class T>
 FASTDET_INLINE LaneSet decide_tile(const MeasuredTile<T>& tile, const Box<T>* boxes, const T* areas, int size,
-                                   T threshold) {
+                                   OverlapLimit<T> most) {
   LaneSet alive = first_lanes<T>(size);
   for (int lane = 0; lane < size - 1; ++lane) {
-    const Lanes<T> ious = signed_iou(broadcast_box(boxes[lane]), broadcast(areas[lane]), tile.boxes, tile.areas);
+    const Lanes<T> ious =
+        signed_overlap(broadcast_box(boxes[lane]), broadcast(areas[lane]), tile.boxes, tile.areas, most.over_smaller);
     const LaneSet later = ~1u << lane;
     const LaneSet all_if_alive = -(alive >> lane & 1);  // a branch here could not be predicted
-    alive &= ~(lanes_where(ious > threshold) & later & all_if_alive);
+    alive &= ~(lanes_where(ious > most.threshold) & later & all_if_alive);
   }
   return alive;
 }
 
 // Decides the first tile of candidates, drops the later ones that it suppresses, and returns how many ids it wrote.
 template <class T>
-int sweep(Candidates<T>& candidates, T threshold, uint32_t* kept) {
+int sweep(Candidates<T>& candidates, OverlapLimit<T> most, uint32_t* kept) {
   constexpr int kStep = kLanes<T>;
   const int64_t first = candidates.begin, end = candidates.end;
   const int size = at_most<int64_t>(end - first, kStep);
@@ -49,7 +50,7 @@ int sweep(Candidates<T>& candidates, T threshold, uint32_t* kept) {
   T areas[kStep];
   store_tile(boxes, head);
   store(areas, head_areas);
-  const LaneSet alive = decide_tile<T>({head, head_areas}, boxes, areas, size, threshold);
+  const LaneSet alive = decide_tile<T>({head, head_areas}, boxes, areas, size, most);
   int count = 0;
   for (int lane = 0; lane < size; ++lane) {
     boxes[count] = boxes[lane];
@@ -64,9 +65,10 @@ int sweep(Candidates<T>& candidates, T threshold, uint32_t* kept) {
     const Lanes<T> tile_areas = plain_area(tile);
     Lanes<T> worst = {};
     for (int slot = 0; slot < count; ++slot) {
-      worst = at_least(worst, signed_iou(broadcast_box(boxes[slot]), broadcast(areas[slot]), tile, tile_areas));
+      worst = at_least(worst, signed_overlap(broadcast_box(boxes[slot]), broadcast(areas[slot]), tile, tile_areas,
+                                             most.over_smaller));
     }
-    const LaneSet spared = ~lanes_where(worst > threshold) & first_lanes<T>(end - index);
+    const LaneSet spared = ~lanes_where(worst > most.threshold) & first_lanes<T>(end - index);
     written = candidates.put(written, tile, candidates.ids(index), spared);
   }
   candidates.end = written;
@@ -84,7 +86,7 @@ bool grid_is_cheaper(double left, double room, double lately_kept, double lately
 
 // `suppress` for one group, whose box for an id is `boxes[row_of(id)]`.
 template <class T, class RowOf>
-int64_t suppress_group(Strided<const T, 2> boxes, RowOf row_of, uint32_t* ids, int64_t count, T threshold,
+int64_t suppress_group(Strided<const T, 2> boxes, RowOf row_of, uint32_t* ids, int64_t count, OverlapLimit<T> most,
                        int64_t limit, Candidates<T>& candidates) {
   candidates.begin = candidates.end = 0;
   for (int64_t first = 0; first < count; first += kLanes<T>) {
@@ -103,13 +105,13 @@ int64_t suppress_group(Strided<const T, 2> boxes, RowOf row_of, uint32_t* ids, i
   double lately_kept = 0, lately_removed = 0;
   int64_t kept = 0;
   while (candidates.size() > 0 && kept < limit) {
-    const int64_t before = candidates.size(), added = sweep(candidates, threshold, ids + kept);
+    const int64_t before = candidates.size(), added = sweep(candidates, most, ids + kept);
     kept += added;
     lately_kept = lately_kept / 2 + added;
     lately_removed = lately_removed / 2 + (before - candidates.size());
     if (candidates.size() > 8 * kLanes<T> && kept < limit &&
         grid_is_cheaper<T>(candidates.size(), limit - kept, lately_kept, lately_removed)) {
-      return kept + suppress_on_grid(candidates, threshold, limit - kept, ids + kept);
+      return kept + suppress_on_grid(candidates, most, limit - kept, ids + kept);
     }
   }
   return at_most(kept, limit);
@@ -232,7 +234,7 @@ void solve(const Nms<T>& problem) {
       kept += marks[rows[rank]];
     }
   } else {
-    kept = suppress(problem.boxes, problem.groups, ranked, count, problem.iou_threshold, count);
+    kept = suppress(problem.boxes, problem.groups, ranked, count, OverlapLimit<T>{problem.iou_threshold}, count);
     for (int64_t index = 0; index < kept; ++index) output[index] = rows[index];
   }
   *problem.kept_count = kept;
@@ -242,8 +244,8 @@ void solve(const Nms<T>& problem) {
 
 template <class T>
 int64_t suppress(Strided<const T, 2> boxes, Strided<const int64_t, 1> groups, uint32_t* ranked, int64_t count,
-                 T iou_threshold, int64_t limit) {
-  if (iou_threshold >= 1) {  // no IoU is above it, not even by rounding
+                 OverlapLimit<T> most, int64_t limit) {
+  if (most.threshold >= 1) {  // no overlap is above it, not even by rounding
     int64_t kept = 0;
     for (int64_t rank = 0; rank < count && kept < limit; ++rank) {
       ranked[kept] = ranked[rank];
@@ -254,7 +256,7 @@ int64_t suppress(Strided<const T, 2> boxes, Strided<const int64_t, 1> groups, ui
   if (!groups.data || count == 0) {
     Candidates<T> candidates(count);
     const auto itself = [](uint32_t row) FASTDET_LAMBDA { return row; };
-    return suppress_group(boxes, itself, ranked, count, iou_threshold, limit, candidates);
+    return suppress_group(boxes, itself, ranked, count, most, limit, candidates);
   }
   const GroupedRanks grouped(groups, ranked, count);
   const int64_t group_count = grouped.group_count;
@@ -269,7 +271,7 @@ int64_t suppress(Strided<const T, 2> boxes, Strided<const int64_t, 1> groups, ui
       uint32_t* members = ranks + starts[group];
       const int64_t size = starts[group + 1] - starts[group];
       const int64_t kept = size <= 1 ? size && is_finite(row_as<Box, T>(boxes[row_of(*members)]))
-                                     : suppress_group(boxes, row_of, members, size, iou_threshold, limit, candidates);
+                                     : suppress_group(boxes, row_of, members, size, most, limit, candidates);
       fill<uint32_t>(members + kept, size - kept, count);  // a rank that no box has
     }
   });
@@ -286,8 +288,10 @@ int64_t suppress(Strided<const T, 2> boxes, Strided<const int64_t, 1> groups, ui
   return at_most(kept, limit);
 }
 
-template int64_t suppress(Strided<const float, 2>, Strided<const int64_t, 1>, uint32_t*, int64_t, float, int64_t);
-template int64_t suppress(Strided<const double, 2>, Strided<const int64_t, 1>, uint32_t*, int64_t, double, int64_t);
+template int64_t suppress(Strided<const float, 2>, Strided<const int64_t, 1>, uint32_t*, int64_t, OverlapLimit<float>,
+                          int64_t);
+template int64_t suppress(Strided<const double, 2>, Strided<const int64_t, 1>, uint32_t*, int64_t, OverlapLimit<double>,
+                          int64_t);
 
 }  // namespace fastdet::FASTDET_ISA
 

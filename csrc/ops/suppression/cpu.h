@@ -9,6 +9,6 @@ namespace fastdet::FASTDET_ISA {
 // `limit` that survive, and their number is returned.
 template <class T>
 int64_t suppress(Strided<const T, 2> boxes, Strided<const int64_t, 1> groups, uint32_t* ranked, int64_t count,
-                 T iou_threshold, int64_t limit);
+                 OverlapLimit<T> most, int64_t limit);
 
 }  // namespace fastdet::FASTDET_ISA

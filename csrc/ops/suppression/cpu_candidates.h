@@ -55,6 +55,6 @@ class Candidates {
 // Decides all the candidates, in time about linear in their number. Writes the ids of the first `limit` that survive to
 // `kept`, and returns how many there are.
 template <class T>
-int64_t suppress_on_grid(const Candidates<T>& candidates, T iou_threshold, int64_t limit, uint32_t* kept);
+int64_t suppress_on_grid(const Candidates<T>& candidates, OverlapLimit<T> most, int64_t limit, uint32_t* kept);
 
 }  // namespace fastdet::FASTDET_ISA

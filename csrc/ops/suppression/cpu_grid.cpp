@@ -82,11 +82,11 @@ struct Layer {
 template <class T>
 class Grid {
  public:
-  Grid(const Candidates<T>& candidates, T threshold)
+  Grid(const Candidates<T>& candidates, OverlapLimit<T> most)
       : candidates_(candidates),
         count_(candidates.size()),
-        threshold_(threshold),
-        safe_threshold_(safe_threshold(threshold)),
+        most_(most),
+        safe_threshold_(most.over_smaller ? 0 : safe_threshold(most.threshold)),
         layers_(kLayers),
         starts_(count_ + 1),
         positions_(count_),
@@ -250,14 +250,16 @@ class Grid {
 
   FASTDET_INLINE void suppress_around(const Box<T>& kept, const Layer<T>& layer, int lane) {
     const BoxTile<T> box = broadcast_box(kept);
-    const Lanes<T> box_area = plain_area(box), threshold = broadcast(threshold_);
+    const Lanes<T> box_area = plain_area(box), threshold = broadcast(most_.threshold);
+    const bool over_smaller = most_.over_smaller;
     const Box<T>* boxes = boxes_;
     const uint32_t *starts = starts_ + layer.first_cell, cells = layer.cells, row_stride = layer.row_stride;
     uint8_t* suppressed = suppressed_;
     const auto test_cells = [&](uint32_t first_cell, uint32_t end_cell) FASTDET_LAMBDA {
       for (uint32_t position = starts[first_cell], end = starts[end_cell]; position < end; position += kStep) {
         const BoxTile<T> tile = load_tile(boxes + position);
-        const LaneSet hits = lanes_where(signed_iou(box, box_area, tile, plain_area(tile)) > threshold);
+        const LaneSet hits =
+            lanes_where(signed_overlap(box, box_area, tile, plain_area(tile), over_smaller) > threshold);
         static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
         uint32_t bits;
         memcpy(&bits, suppressed + position / 8, sizeof bits);
@@ -277,7 +279,8 @@ class Grid {
 
   const Candidates<T>& candidates_;
   const int64_t count_;
-  const T threshold_, safe_threshold_;
+  const OverlapLimit<T> most_;
+  const T safe_threshold_;                             // an IoU that every suppressed box reaches
   Integer<T> typical_width_ = 0, typical_height_ = 0;  // as bits
   uint32_t layer_set_ = 0;                             // the layers that have boxes
   Buffer<Layer<T>> layers_;
@@ -290,11 +293,11 @@ class Grid {
 }  // namespace
 
 template <class T>
-int64_t suppress_on_grid(const Candidates<T>& candidates, T iou_threshold, int64_t limit, uint32_t* kept) {
-  return Grid<T>(candidates, iou_threshold).suppress(limit, kept);
+int64_t suppress_on_grid(const Candidates<T>& candidates, OverlapLimit<T> most, int64_t limit, uint32_t* kept) {
+  return Grid<T>(candidates, most).suppress(limit, kept);
 }
 
-template int64_t suppress_on_grid(const Candidates<float>&, float, int64_t, uint32_t*);
-template int64_t suppress_on_grid(const Candidates<double>&, double, int64_t, uint32_t*);
+template int64_t suppress_on_grid(const Candidates<float>&, OverlapLimit<float>, int64_t, uint32_t*);
+template int64_t suppress_on_grid(const Candidates<double>&, OverlapLimit<double>, int64_t, uint32_t*);
 
 }  // namespace fastdet::FASTDET_ISA

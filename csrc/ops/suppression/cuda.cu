@@ -148,7 +148,7 @@ __device__ inline int tightest_row(const T* edges, const Box<T>& core) {
 // The whole warp decides one box.
 template <class T>
 __device__ inline bool survives(const NmsScratch<T>& scratch, int position, T iou_threshold) {
-  const NmsBox<T> self(load(scratch.boxes + position), iou_threshold);
+  const NmsBox<T> self(load(scratch.boxes + position), {iou_threshold});
   if (!is_finite(self.box)) return false;
   if (iou_threshold >= 1 || self.size == 0) return true;  // however many boxes coincide with it
   const int64_t group = scratch.groups ? scratch.groups[position] : 0;

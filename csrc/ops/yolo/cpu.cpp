@@ -119,7 +119,7 @@ class YoloPredictions final : public Predictions<T> {
     return columns;
   }
 
-  void boxes(int64_t image, const Integer<T>* list, int64_t count, Box<T>* boxes) const override {
+  void boxes(int64_t image, const Integer<T>* list, const int64_t*, int64_t count, Box<T>* boxes) const override {
     const uint32_t size = grid_.size;
     for (int64_t index = 0; index < count; ++index) {
       const uint32_t cell = cell_of(list[index]);

@@ -132,7 +132,7 @@ struct YoloPredictions {
     return {yolo_score(slots_of(image, row)[0], predictions[image][row / boxes][index % classes]), index};
   }
 
-  __device__ Box<T> box(int64_t image, int row) const {
+  __device__ Box<T> box(int64_t image, int row, int) const {
     return yolo_box(yolo_slots(slots_of(image, row)), T(row / boxes % size), T(row / boxes / size), T(size));
   }
 };

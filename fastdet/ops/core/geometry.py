@@ -50,3 +50,9 @@ def overlap(a: Tensor, b: Tensor) -> Overlap:
 def paired_iou(a: Tensor, b: Tensor) -> Tensor:
     _, _, intersection, union = overlap(a, b)
     return torch.where(union > 0, intersection / union, 0)
+
+
+def paired_ios(a: Tensor, b: Tensor) -> Tensor:
+    """The intersection over the smaller area, or 0 unless both areas are finite and above 0."""
+    smaller, larger = torch.minimum(area(a), area(b)), torch.maximum(area(a), area(b))
+    return torch.where((smaller > 0) & larger.isfinite(), overlap(a, b).intersection / smaller, 0)

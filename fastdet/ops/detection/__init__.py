@@ -60,7 +60,12 @@ def prepare_options(
 
 
 def detection_operator(
-    family: str, name: str, inputs: str, prepare: Callable[..., tuple[Any, ...]], batched: tuple[str, ...]
+    family: str,
+    name: str,
+    inputs: str,
+    prepare: Callable[..., tuple[Any, ...]],
+    batched: tuple[str, ...],
+    more_options: str = "",
 ) -> Operator:
     """An operator that takes these inputs and then the options, and returns the fields of `Detections`."""
     options = "float score_threshold, float iou_threshold, int? top_k, int max_detections, bool class_agnostic"
@@ -73,17 +78,34 @@ def detection_operator(
         boxes, scores = (first.new_empty(size, dtype=compute_dtype(first)) for size in ((*shape, 4), shape))
         return boxes, scores, *[first.new_empty(size, dtype=torch.int64) for size in (shape, shape, shape[:1])]
 
-    schema = f"{name}({inputs}, {options}) -> ({results})"
+    schema = f"{name}({inputs}, {options}{more_options}) -> ({results})"
     operator = Operator(family, schema, prepare, fake, batched=Batched(batched), onnx="onnx")
     return operator
 
 
-def _prepare_scores(boxes: Tensor, scores: Tensor, *options: Any) -> tuple[Any, ...]:
+def _prepare_scores(
+    boxes: Tensor,
+    scores: Tensor,
+    score_threshold: float,
+    iou_threshold: float,
+    top_k: int | None,
+    max_detections: int,
+    class_agnostic: bool,
+    max_candidates: int | None = None,
+    best_class_only: bool = False,
+    centred: bool = False,
+    over_smaller: bool = False,
+) -> tuple[Any, ...]:
     batch, rows, classes = shape_with("scores", scores, ("B", "N", "C"))
     check_size("scores", rows * classes, "scores in an image")
-    check_beside("boxes", boxes, (batch, rows, 4), scores)
+    per_class = isinstance(boxes, Tensor) and boxes.ndim == 4
+    check_beside("boxes", boxes, (batch, rows, classes, 4) if per_class else (batch, rows, 4), scores)
+    options = prepare_options(score_threshold, iou_threshold, top_k, max_detections, class_agnostic)
+    if max_candidates is not None:
+        max_candidates = integer("max_candidates", max_candidates, 0, MAX_INTEGER)
     dtype = compute_dtype(boxes, scores)
-    return cast(boxes, dtype), cast(scores, storage_dtype(dtype, scores)), *prepare_options(*options)
+    boxes, scores = cast(boxes, dtype), cast(scores, storage_dtype(dtype, scores))
+    return boxes, scores, *options, max_candidates, best_class_only, centred, over_smaller
 
 
 def _prepare_ssd(
@@ -97,7 +119,12 @@ def _prepare_ssd(
 
 
 _multiclass_nms = detection_operator(
-    __name__, "multiclass_nms", "Tensor boxes, Tensor scores", _prepare_scores, batched=("boxes", "scores")
+    __name__,
+    "multiclass_nms",
+    "Tensor boxes, Tensor scores",
+    _prepare_scores,
+    batched=("boxes", "scores"),
+    more_options=", int? max_candidates=None, bool best_class_only=False, bool centred=False, bool over_smaller=False",
 )
 _ssd_detect = detection_operator(
     __name__,
@@ -117,17 +144,28 @@ def multiclass_nms(
     top_k: int | None = None,
     max_detections: int = 200,
     class_agnostic: bool = False,
+    max_candidates: int | None = None,
+    best_class_only: bool = False,
+    fmt: str = "xyxy",
+    overlap: str = "iou",
 ) -> Detections:
     """Each image's best detections, after `nms` within each class.
 
+    Views are read in place. For a YOLO head's `raw [B,4+C,N]`, pass `raw[:, :4].mT` and `raw[:, 4:].mT`.
+
     Args:
-        boxes: `[B,N,4]`.
+        boxes: `[B,N,4]`, or `[B,N,C,4]` with a box for each class.
         scores: `[B,N,C]`.
         score_threshold: Candidates are the row-class pairs that score strictly above it.
         iou_threshold: A candidate goes when its IoU with a kept one of its class is strictly above it.
-        top_k: First cuts each class to its best candidates, which can lose objects in a crowd.
+        top_k: Before NMS, cuts each class to its best candidates, which can lose objects in a crowd.
         max_detections: How many of the best are kept.
         class_agnostic: All classes suppress one another.
+        max_candidates: Before `top_k`, cuts each image to its best candidates, whatever their classes.
+        best_class_only: Only a row's highest score can be a candidate: the first among equals, and never NaN.
+        fmt: `xyxy`, or `cxcywh` for centres and sizes. The results are corners either way.
+        overlap: `iou`, or `ios` for the intersection over the smaller box's area, which also removes an object's parts,
+            as when merging the tiles of a large image.
 
     Returns:
         `Detections`, ordered by falling score, then row, then class.
@@ -136,8 +174,14 @@ def multiclass_nms(
     >>> found.to_dicts()[0]["scores"]
     tensor([0.9000, 0.7000])
     """
-    options = score_threshold, iou_threshold, top_k, max_detections, bool(class_agnostic)
-    return Detections(*_multiclass_nms.call(boxes, scores, *options))
+    if fmt != "xyxy" and fmt != "cxcywh":
+        raise ValueError(f"fmt must be 'xyxy' or 'cxcywh', got {fmt!r}")
+    if overlap != "iou" and overlap != "ios":
+        raise ValueError(f"overlap must be 'iou' or 'ios', got {overlap!r}")
+    options = score_threshold, iou_threshold, top_k, max_detections, bool(class_agnostic), max_candidates
+    return Detections(
+        *_multiclass_nms.call(boxes, scores, *options, bool(best_class_only), fmt == "cxcywh", overlap == "ios")
+    )
 
 
 def ssd_detect(
@@ -152,7 +196,7 @@ def ssd_detect(
     max_detections: int = 200,
     class_agnostic: bool = False,
 ) -> Detections:
-    """Softmax, `decode_boxes` and `multiclass_nms` in one. It takes the options of both.
+    """Softmax, `decode_boxes` and `multiclass_nms` in one, with their options of the same names.
 
     Args:
         offsets: `[B,P,4]`.

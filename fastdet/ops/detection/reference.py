@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from fastdet.ops.coding.reference import decode_boxes
+from fastdet.ops.core.geometry import corners, paired_ios, paired_iou
 from fastdet.ops.suppression.reference import first_true, gather_boxes, suppress
 
 # score_threshold, iou_threshold, top_k, max_detections and class_agnostic
@@ -29,6 +30,14 @@ def rank_within_class(labels: Tensor) -> Tensor:
     return torch.empty_like(ranks).scatter(1, order, ranks)
 
 
+def only_best_class(scores: Tensor) -> Tensor:
+    """Minus infinity, which is above no threshold, but for each row's first highest score."""
+    if scores.shape[2] == 0:
+        return scores
+    best = scores.masked_fill(scores.isnan(), -torch.inf).argmax(2, keepdim=True)
+    return scores.where(best == torch.arange(scores.shape[2], device=scores.device), -torch.inf)
+
+
 def multiclass_nms(
     boxes: Tensor,
     scores: Tensor,
@@ -37,16 +46,29 @@ def multiclass_nms(
     top_k: int | None,
     max_detections: int,
     class_agnostic: bool,
+    max_candidates: int | None = None,
+    best_class_only: bool = False,
+    centred: bool = False,
+    over_smaller: bool = False,
 ) -> DetectionTensors:
     classes = max(scores.shape[2], 1)
-    scores = scores.to(boxes.dtype).flatten(1)
-    positions, alive = ranked_candidates(scores, score_threshold)
+    scores = (only_best_class(scores) if best_class_only else scores).to(boxes.dtype).flatten(1)
+    positions, alive = (ranked[:, :max_candidates] for ranked in ranked_candidates(scores, score_threshold))
     rows, labels = positions // classes, positions % classes
-    boxes = gather_boxes(boxes, rows)
+    boxes = gather_boxes(boxes.flatten(1, 2), positions) if boxes.dim() == 4 else gather_boxes(boxes, rows)
+    if centred:
+        boxes = corners(boxes[..., :2], boxes[..., 2:])
     if top_k is not None:
         alive = alive & (rank_within_class(labels) < top_k)
     groups = torch.zeros_like(labels) if class_agnostic else labels
-    kept = suppress(boxes, groups, alive & boxes.isfinite().all(2), iou_threshold, max_detections)
+    kept = suppress(
+        boxes,
+        groups,
+        alive & boxes.isfinite().all(2),
+        iou_threshold,
+        max_detections,
+        paired_ios if over_smaller else paired_iou,
+    )
 
     best = first_true(kept, max_detections)
     found = kept.gather(1, best)

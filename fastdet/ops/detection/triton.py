@@ -10,13 +10,13 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from fastdet.ops.core.triton.box_math import area, iou, load_box, nan_unless_finite, store_rows
+from fastdet.ops.core.triton.box_math import area, corners, ios, iou, load_box, nan_unless_finite, store_rows
 from fastdet.ops.core.triton.launch import Kernel, blocks, device_function, kernel
 from fastdet.ops.core.triton.ranking import SCAN, find_cut, key_value, precedes, rank_by_counting
 from fastdet.ops.core.triton.strides import Strided, locate_rows
 from fastdet.ops.detection.reference import DetectionTensors, Options
-from fastdet.ops.detection.triton_candidates import ROWS, list_scores, list_ssd
-from fastdet.ops.suppression.triton import suppressed_by_kept
+from fastdet.ops.detection.triton_candidates import ROWS, list_best_scores, list_scores, list_ssd
+from fastdet.ops.suppression.triton import max_over_kept, suppressed_by_kept
 
 # Sorting a chunk costs its length squared, and selecting it costs this many times the length of the list. Chunks
 # grow while the second dominates.
@@ -44,16 +44,27 @@ def _write_list(target: tl.tuple, index: tl.tensor, key: tl.tensor, position: tl
 
 
 @device_function
+def _ios(box: tl.tuple, other: tl.tuple, _setting: tl.tensor) -> tl.tensor:
+    return ios(box, area(box), other, area(other))
+
+
+@device_function
 def _unsuppressed(
     position: tl.tensor, mask: tl.tensor, context: tl.tuple, kept: tl.tuple, block: tl.constexpr
 ) -> tl.tuple:
     """The candidates' boxes and NMS groups, and which are finite and overlap no kept box."""
-    boxes, image, rows, classes, class_agnostic, threshold = context
-    first, step = locate_rows(boxes, image, position // classes, rows, 4)
+    boxes, image, box_count, classes_per_box, centred, classes, class_agnostic, over_smaller, threshold = context
+    first, step = locate_rows(boxes, image, position // classes_per_box, box_count, 4)
     box = load_box(first, True, step)
+    if centred:
+        box = corners(box)
     group = tl.where(class_agnostic != 0, 0, position % classes)
     free = mask & (nan_unless_finite(box) == 0)
-    return box, group, free ^ suppressed_by_kept(box, group, free, kept, threshold, block)
+    if over_smaller:
+        suppressed = free & (max_over_kept(_ios, box, group, kept, threshold, block // 4) > threshold)
+    else:
+        suppressed = suppressed_by_kept(box, group, free, kept, threshold, block)
+    return box, group, free ^ suppressed
 
 
 @device_function
@@ -134,13 +145,18 @@ def _within_top_k(label: tl.tensor, mask: tl.tensor, seen: tl.tensor, top_k: tl.
 
 
 @device_function
-def _survivors(box: tl.tuple, group: tl.tensor, free: tl.tensor, threshold: tl.tensor) -> tl.tensor:
+def _survivors(
+    box: tl.tuple, group: tl.tensor, free: tl.tensor, over_smaller: tl.tensor, threshold: tl.tensor
+) -> tl.tensor:
     """Greedy NMS among the free boxes of a tile. Each pass decides at least one more."""
     lane = tl.arange(0, TILE)
     down = (box[0][:, None], box[1][:, None], box[2][:, None], box[3][:, None])
     across = (box[0][None, :], box[1][None, :], box[2][None, :], box[3][None, :])
     comparable = (lane[:, None] < lane[None, :]) & (group[:, None] == group[None, :])
-    suppresses = comparable & (iou(down, area(down), across, area(across)) > threshold)
+    if over_smaller:
+        suppresses = comparable & (ios(down, area(down), across, area(across)) > threshold)
+    else:
+        suppresses = comparable & (iou(down, area(down), across, area(across)) > threshold)
     survivors = free
     changed = 1
     while changed != 0:
@@ -173,9 +189,14 @@ def _keep_best(
     classes: tl.int32,
     top_k: tl.int32,
     capacity: tl.int32,
+    quota: tl.int32,
+    box_count: tl.int32,
     class_agnostic: tl.int32,
+    centred: tl.int32,
+    over_smaller: tl.int32,
     iou_threshold: tl.float64,
 ) -> None:
+    """`quota` is how many more of the ranked candidates may take part."""
     dtype: tl.constexpr = boxes[0].dtype.element_ty
     threshold = tl.full((), iou_threshold, dtype)
     image = tl.program_id(0).to(tl.int64)
@@ -190,12 +211,17 @@ def _keep_best(
 
     left = tl.load(counters)
     room = tl.full((), FIRST_CHUNK, tl.int32)
-    context = (boxes, image, rows, classes, class_agnostic, threshold)
+    classes_per_box = tl.where(box_count == rows, classes, 1)
+    context = (boxes, image, box_count, classes_per_box, centred, classes, class_agnostic, over_smaller, threshold)
     found = 0
     swept = 0
-    while (left > 0) & (found < capacity):
-        taken, left = _take_chunk(waiting, left, chunk, room, (counters + 1, classes, top_k, top_k < rows))
+    while (left > 0) & (quota > 0) & (found < capacity):
+        # Every candidate counts towards the quota, so none may be dropped early while that can still run out.
+        drops_full_classes = (top_k < rows) & (left <= quota)
+        taken, left = _take_chunk(waiting, left, chunk, room, (counters + 1, classes, top_k, drops_full_classes))
         _sort(chunk, taken, ranked)
+        taken = tl.minimum(taken, quota)
+        quota -= taken
         found_before = found
         start = 0
         while (start < taken) & (found < capacity):
@@ -206,7 +232,7 @@ def _keep_best(
                 free = _within_top_k(label, free, counters + 1, top_k)
             kept = (outputs[0], kept_groups, tl.full((), 0, tl.int32), found)
             box, group, free = _unsuppressed(position, free, context, kept, KEPT_BLOCK)
-            survivors = _survivors(box, group, free, threshold)
+            survivors = _survivors(box, group, free, over_smaller, threshold)
             place = found + tl.cumsum(survivors.to(tl.int32), 0) - 1
             survivors &= place < capacity
             _write_detections(outputs, place, (box, key_value(key, dtype), label, row), survivors)
@@ -215,7 +241,8 @@ def _keep_best(
             tl.debug_barrier()
             start += TILE
         # Suppressed candidates count towards `top_k`, so with one they must stay.
-        if (top_k == rows) & _sweep_pays(left, found - swept, capacity - found, taken, found - found_before):
+        may_sweep = (top_k == rows) & (left <= quota)
+        if may_sweep & _sweep_pays(left, found - swept, capacity - found, taken, found - found_before):
             left = _sweep(waiting, left, context, (outputs[0], kept_groups, swept, found))
             swept = found
         if (room < LONGEST_CHUNK) & (room * room // SELECTION_COST < left):
@@ -236,10 +263,14 @@ def detect(
     boxes: Tensor,
     classes: int,
     options: Options,
+    max_candidates: int | None = None,
+    centred: bool = False,
+    over_smaller: bool = False,
 ) -> DetectionTensors:
     """List the candidates from `inputs` and `settings`, then keep the best. `boxes` is valid in the listed rows."""
     score_threshold, iou_threshold, top_k, capacity, class_agnostic = options
-    batch, rows, _ = boxes.shape
+    batch, rows = boxes.shape[:2]
+    boxes = boxes.flatten(1, -2)  # with a box for each class, a row for each pair
     pairs = rows * classes
     per_class = rows if top_k is None else min(top_k, rows)
     # An image's list is followed by a chunk, the same sorted, and the groups of the kept boxes.
@@ -260,13 +291,28 @@ def detect(
         labels.new_empty(batch),
     )
     sizes = (list_length, rows, classes, per_class, capacity)
-    _keep_best(batch, (boxes, *lists, *outputs), *sizes, int(class_agnostic), iou_threshold)
+    quota = pairs if max_candidates is None else min(max_candidates, pairs)
+    flags = int(class_agnostic), int(centred), int(over_smaller)
+    _keep_best(batch, (boxes, *lists, *outputs), *sizes, quota, boxes.shape[1], *flags, iou_threshold)
     return outputs
 
 
-def multiclass_nms(boxes: Tensor, scores: Tensor, *options: *Options) -> DetectionTensors:
-    classes = scores.shape[2]
-    return detect(list_scores, (scores,), (), boxes, classes, options)
+def multiclass_nms(
+    boxes: Tensor,
+    scores: Tensor,
+    score_threshold: float,
+    iou_threshold: float,
+    top_k: int | None,
+    max_detections: int,
+    class_agnostic: bool,
+    max_candidates: int | None,
+    best_class_only: bool,
+    centred: bool,
+    over_smaller: bool,
+) -> DetectionTensors:
+    lister = list_best_scores if best_class_only else list_scores
+    options = score_threshold, iou_threshold, top_k, max_detections, class_agnostic
+    return detect(lister, (scores,), (), boxes, scores.shape[2], options, max_candidates, centred, over_smaller)
 
 
 def ssd_detect(

@@ -70,6 +70,40 @@ def list_scores(
     list_block(_given_score, source, (image, row, row < rows), lists, classes, threshold)
 
 
+@kernel(warps=4)
+def list_best_scores(
+    scores: Strided,
+    keys: tl.tensor,
+    positions: tl.tensor,
+    counters: tl.tensor,
+    list_length: tl.int64,
+    rows: tl.int32,
+    classes: tl.int32,
+    score_threshold: tl.float64,
+) -> None:
+    """`list_scores` for each row's first highest score alone."""
+    dtype: tl.constexpr = tl.float64 if scores[0].dtype.element_ty == tl.float64 else tl.float32
+    image, row = image_and_block(tl.program_id(0), rows, ROWS)
+    source = locate_rows(scores, image, row, rows, classes)
+    best, labels = tl.full((ROWS, COLUMNS), float("-inf"), dtype), tl.full((ROWS, COLUMNS), 0, tl.int32)
+    start = 0
+    while start < classes:
+        label = start + tl.arange(0, COLUMNS)[None, :]
+        inside = (row < rows)[:, None] & (label < classes)
+        score = _given_score(source, label, inside)
+        labels = tl.where(inside & (score > best), label, labels)
+        best = tl.where(inside & (score > best), score, best)
+        start += COLUMNS
+    highest = tl.max(best, 1)
+    position = row * classes + tl.min(tl.where(best == highest[:, None], labels, classes), 1)
+    passing = (highest > tl.full((), score_threshold, dtype)).to(tl.int32)
+    if tl.max(passing, 0) > 0:
+        reserved = tl.atomic_add(counters + image * (classes + 1), tl.sum(passing, 0), sem="relaxed")
+        place = image * list_length + (reserved + tl.cumsum(passing, 0) - 1)
+        tl.store(keys + place, rank_key(highest), passing != 0)
+        tl.store(positions + place, position, passing != 0)
+
+
 @device_function
 def _softmax_score(source: tl.tuple, label: tl.tensor, mask: tl.tensor) -> tl.tensor:
     logits, peak, reciprocal = source

@@ -32,7 +32,7 @@ def _as_integers(ids: Tensor) -> Tensor:
     return ids if ids.is_floating_point() else ids.long()
 
 
-def _prepare(boxes: Tensor, scores: Tensor, groups: Tensor | None, iou_threshold: float) -> tuple[Any, ...]:
+def prepare_nms(boxes: Tensor, scores: Tensor, groups: Tensor | None, iou_threshold: float) -> tuple[Any, ...]:
     try:
         shape = (box_shape("boxes", boxes, ("N",))[0],)
     except ValueError:
@@ -54,7 +54,7 @@ def _fake(boxes: Tensor, *_: Any) -> Tensor:
 _nms = Operator(
     __name__,
     "nms(Tensor boxes, Tensor scores, Tensor? groups, float iou_threshold) -> Tensor",
-    _prepare,
+    prepare_nms,
     _fake,
     onnx="onnx",
 )

@@ -1,20 +1,29 @@
 """Exact greedy non-maximum suppression, a chunk of boxes at a time."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
-from fastdet.ops.iou.reference import box_iou
+from fastdet.ops.core.geometry import paired_iou
 
 # Large enough to amortise PyTorch's cost per call, small enough to keep memory linear and stop early.
 CHUNK = 256
 
 
-def suppress(boxes: Tensor, groups: Tensor, alive: Tensor, iou_threshold: float, limit: int) -> Tensor:
+def suppress(
+    boxes: Tensor,
+    groups: Tensor,
+    alive: Tensor,
+    iou_threshold: float,
+    limit: int,
+    overlap: Callable[[Tensor, Tensor], Tensor] = paired_iou,
+) -> Tensor:
     """Which of the `alive` rows of `boxes [B,N,4]`, sorted best first, are among the first `limit` to survive."""
 
     def conflicts(others: Tensor, other_groups: Tensor, chunk: slice) -> Tensor:
         same_group = other_groups[:, :, None] == groups[:, None, chunk]
-        return same_group & (box_iou(others, boxes[:, chunk]) > iou_threshold)
+        return same_group & (overlap(others[:, :, None], boxes[:, None, chunk]) > iou_threshold)
 
     kept = torch.zeros_like(alive)
     for start in range(0, boxes.shape[1], CHUNK):

@@ -48,7 +48,7 @@ LEAST_AREA, MOST_AREA = tl.constexpr(1e-30), tl.constexpr(1e30)
 
 
 @device_function
-def _max_over_kept(
+def max_over_kept(
     measure: tl.constexpr, box: tl.tuple, group: tl.tensor, kept: tl.tuple, setting: tl.tensor, block: tl.constexpr
 ) -> tl.tensor:
     """For each box, the highest `measure` against the kept boxes of its group, or 0 if that is more."""
@@ -88,13 +88,13 @@ def suppressed_by_kept(
     """
     scale = (threshold.to(tl.float64) / (1 + threshold.to(tl.float64))).to(threshold.dtype)
     own_area = area(box)
-    excess = _max_over_kept(_excess, box, group, kept, scale, block) - scale * own_area
+    excess = max_over_kept(_excess, box, group, kept, scale, block) - scale * own_area
     most_area = tl.where(threshold >= LEAST_THRESHOLD, MOST_AREA, 0.0)
     certain = (own_area >= LEAST_AREA) & (own_area <= most_area) & (tl.abs(excess) > own_area * MARGIN)
     testable = alive & (own_area > 0)
     suppressed = excess > 0
     if tl.max(tl.where(certain, 0, testable.to(tl.int32)), 0) != 0:
-        suppressed = _max_over_kept(_exact_iou, box, group, kept, threshold, block // 4) > threshold
+        suppressed = max_over_kept(_exact_iou, box, group, kept, threshold, block // 4) > threshold
     return testable & suppressed
 
 

@@ -179,7 +179,7 @@ def yolo_detect(
     max_detections: int = 200,
     class_agnostic: bool = False,
 ) -> Detections:
-    """`multiclass_nms`, with its options, on the boxes of a YOLOv1 grid.
+    """`multiclass_nms`, with its options of the same names, on the boxes of a YOLOv1 grid.
 
     A score is the box's confidence times the cell's class value, each clamped to 0..1.
 

@@ -18,7 +18,10 @@ def scored_boxes(size):
 
 def random_scored_boxes(case):
     batch, rows, classes = case.size(3), case.size(case.largest // 3), case.size(12)
-    return call(case.boxes(batch, rows), case.spoil(torch.rand(batch, rows, classes)), **case.detection_options())
+    boxes = case.boxes(batch, rows, classes) if case.random() < 0.3 else case.boxes(batch, rows)
+    forms = {"max_candidates": case.size(), "best_class_only": True, "fmt": "cxcywh", "overlap": "ios"}
+    options = case.detection_options() | {name: value for name, value in forms.items() if case.random() < 0.3}
+    return call(boxes, case.spoil(torch.rand(batch, rows, classes)), **options)
 
 
 def random_ssd_outputs(case):
@@ -54,6 +57,10 @@ SPECS = {
             ("top_k", torch.tensor(3.0), TypeError),
             ("top_k", 2**63, ValueError),
             ("top_k", -1, ValueError),
+            ("max_candidates", -1, ValueError),
+            ("fmt", "xywh", ValueError),
+            ("overlap", "giou", ValueError),
+            ("boxes", torch.ones(2, 70, 2, 4), ValueError),
             ("score_threshold", NAN, ValueError),
         ],
     ),

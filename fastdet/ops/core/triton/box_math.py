@@ -106,6 +106,14 @@ def iou(a: tl.tuple, area_a: tl.tensor, b: tl.tuple, area_b: tl.tensor) -> tl.te
 
 
 @device_function
+def ios(a: tl.tuple, area_a: tl.tensor, b: tl.tuple, area_b: tl.tensor) -> tl.tensor:
+    """The intersection over the smaller area, or 0 unless both areas are finite."""
+    intersection = intersection_area(a, b)
+    overlap = (intersection > 0) & ((area_a - area_a) + (area_b - area_b) == 0)
+    return tl.where(overlap, divide(tl.where(overlap, intersection, 1.0), tl.minimum(area_a, area_b)), 0.0)
+
+
+@device_function
 def corners(box: tl.tuple) -> tl.tuple:
     half_width, half_height = box[2] * 0.5, box[3] * 0.5
     return box[0] - half_width, box[1] - half_height, box[0] + half_width, box[1] + half_height
