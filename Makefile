@@ -9,7 +9,7 @@ FORMATTED = $(shell find csrc python_tests tools -name '*.h' -o -name '*.cpp' -o
 demo: $(VENV)/built
 	$(BIN)/fastdet demo
 
-venv: $(VENV)/built $(VENV)/extra-dev
+venv: $(VENV)/built $(VENV)/extra-dev $(VENV)/oracles
 
 test: venv
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
@@ -21,7 +21,8 @@ lint: $(VENV)/extra-dev
 	$(BIN)/clang-format --dry-run --Werror $(FORMATTED)
 
 bench: venv $(VENV)/extra-bench
-	$(BIN)/pytest benchmarks/test_operators.py benchmarks/test_footprint.py benchmarks/test_models.py
+	$(BIN)/pytest benchmarks/test_footprint.py benchmarks/test_models.py
+	$(BIN)/pytest benchmarks/test_operators.py
 	$(BIN)/python -m benchmarks.report
 
 # Offline, with the Python that is already installed. PARTS picks some; see tools/gpu_check.py --help.
@@ -38,6 +39,10 @@ $(VENV)/ready: pyproject.toml
 
 $(VENV)/extra-%: $(VENV)/ready
 	$(BIN)/pip install -q $$($(call requirements,["project"]["optional-dependencies"]["$*"]))
+	touch $@
+
+$(VENV)/oracles: $(VENV)/ready
+	$(BIN)/pip install -q --no-deps $$($(call requirements,["dependency-groups"]["oracles"]))
 	touch $@
 
 # Built against the environment's own torch, which spares a second download of it.

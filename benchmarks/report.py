@@ -14,7 +14,6 @@ from benchmarks.ops import all_benchmarks, all_cases
 
 RESULTS = Path(__file__).parent / "results"
 DOCS = Path(__file__).parent.parent / "docs"
-LAYOUT_GOAL = 1.5
 CHARTED = {
     "nms: 1,000 clustered": "nms, 1,000 boxes",
     "nms: 10,000 clustered": "nms, 10,000 boxes",
@@ -55,7 +54,12 @@ def own_time(row, build="fastdet"):
 
 
 def fastest_peer(row):
-    """Another library, or the reference backend where no other has the operator."""
+    """Another library, or plain PyTorch."""
+    return min((name for name in row if not re.match("fastdet|avx2", name)), key=row.get)
+
+
+def fastest_library(row):
+    """Against which goals are set. It is the reference where no other library has the operator."""
     return min(
         (name for name in row if not re.search("fastdet|avx2|reference", name)), key=row.get, default="reference"
     )
@@ -68,33 +72,35 @@ def setting(results):
     return f"Measured on {machine}, {facts['system']}, built with {facts['compiler']}.\nVersions: {versions}."
 
 
-def goal_text(case, row):
+def measured_cases(results):
+    return [
+        (case, results["headline"][case.name]) for case in all_cases("headline") if case.name in results["headline"]
+    ]
+
+
+def missed_goals(results):
     """A goal holds with AVX2 too, and includes being ahead of the reference in both its forms."""
-    ours, with_avx2 = own_time(row), own_time(row, "avx2") or own_time(row)
-    if any(seconds < max(ours, with_avx2) for name, seconds in row.items() if name.endswith("reference")):
-        return "**behind the reference**"
-    peer = row.get(case.goal_peer or fastest_peer(row))
-    if case.goal is None or peer is None:
-        return ""
-    text = f"{case.goal:g}x" + (f" {case.goal_peer}, reached {times(peer / ours)}" if case.goal_peer else "")
-    if peer / ours < case.goal:
-        return f"{text}, **missed**"
-    return text + ", **missed with AVX2**" * (peer / with_avx2 < case.goal)
+    for case, row in measured_cases(results):
+        peer = case.goal_peer or fastest_library(row)
+        for build in ("fastdet", "avx2"):
+            if ours := own_time(row, build):
+                if case.goal and row[peer] / ours < case.goal:
+                    yield f"{case.name}: {build} is {times(row[peer] / ours)} {peer}, short of {case.goal:g}x"
+                if any(seconds < ours for name, seconds in row.items() if name.endswith("reference")):
+                    yield f"{case.name}: {build} is behind the reference"
 
 
 def headline(results):
-    def cells(case):
-        row = results["headline"][case.name]
-        ours, with_avx2, peer = own_time(row), own_time(row, "avx2"), fastest_peer(row)
-        others = map(row.get, ("torchvision", "reference", "compiled reference"))
-        ratios = (times(row[peer] / seconds) if seconds and peer in row else "" for seconds in (ours, with_avx2))
-        fastest = f"{peer} {milliseconds(row[peer])}" if peer in row else ""
-        goal = goal_text(case, row)
-        return job(case.name), *map(milliseconds, (ours, with_avx2, *others)), fastest, *ratios, goal
+    def cells(case, row):
+        ours, with_avx2 = own_time(row), own_time(row, "avx2")
+        library, best = fastest_library(row), row[fastest_peer(row)]
+        others = map(milliseconds, map(row.get, ("torchvision", "reference", "compiled reference")))
+        named = "" if library == "reference" else f"{library} {milliseconds(row[library])}"
+        ratios = (times(best / seconds) if seconds else "" for seconds in (ours, with_avx2))
+        return job(case.name), milliseconds(ours), milliseconds(with_avx2), *others, named, *ratios
 
-    header = ["Job", "fastdet", "With AVX2", "torchvision", "Reference", "Compiled reference", "Fastest peer"]
-    rows = [cells(case) for case in all_cases("headline") if case.name in results["headline"]]
-    return table([*header, "Ratio", "With AVX2", "Goal"], rows)
+    header = ["Job", "fastdet", "With AVX2", "torchvision", "Reference", "Compiled reference", "Fastest library"]
+    return table([*header, "Ratio", "With AVX2"], [cells(*measured) for measured in measured_cases(results)])
 
 
 def layouts(results):
@@ -103,7 +109,7 @@ def layouts(results):
 
     def cells(name, contiguous, *others):
         ratios = [max(row[build] / contiguous[build] for build in sets) for row in others]
-        texts = [f"{ratio:.2f}" + ", **missed**" * (ratio > LAYOUT_GOAL) for ratio in ratios]
+        texts = [f"{ratio:.2f}" for ratio in ratios]
         return job(name), milliseconds(contiguous[sets[0]]), *texts
 
     names = [f"{each.operator}: {each.typical.label}" for each in all_benchmarks() if each.typical]
@@ -169,7 +175,10 @@ def draw_chart(results, path):
     rows = [results["headline"][name] for name in CHARTED]
     chart = Figure(figsize=(8.4, 4.8), layout="constrained")
     axes = chart.subplots()
-    series = (("torchvision", "#1f5fa8", lambda row: "torchvision"), ("the fastest peer", "#9cc3e6", fastest_peer))
+    series = (
+        ("torchvision", "#1f5fa8", lambda row: "torchvision"),
+        ("the fastest alternative", "#9cc3e6", fastest_peer),
+    )
     for index, (label, colour, peer_of) in enumerate(series):
         ratios = [row[peer_of(row)] / own_time(row) for row in rows]
         places = [place + 0.4 * index - 0.2 for place in range(len(rows))]
@@ -204,6 +213,7 @@ def main():
         page = replace_block(page, f"cpu {block.__name__}", block(results))
     path.write_text(page)
     draw_chart(results, DOCS / "speed.svg")
+    print("\n".join(missed_goals(results)) or "Every goal is met.")
 
 
 if __name__ == "__main__":

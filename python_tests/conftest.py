@@ -1,4 +1,5 @@
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,9 @@ from hypothesis import HealthCheck, settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+# The libraries that the tests compare with must contact no one, install nothing and leave the user's settings alone.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ |= {"YOLO_OFFLINE": "1", "YOLO_AUTOINSTALL": "false", "YOLO_CONFIG_DIR": tempfile.gettempdir()}
 
 # MKL can give one thread low-accuracy results when several make a function's first call together (pytorch#188792).
 for function in (torch.exp, torch.log, torch.sqrt):

@@ -88,9 +88,8 @@ def test_a_box_for_each_class_equals_torchvision(ops):
 
 
 @pytest.mark.parametrize("validating", [False, True])
-def test_the_example_gives_the_detections_of_ultralytics(monkeypatch, validating):
+def test_the_example_gives_the_detections_of_ultralytics(validating):
     """On whole pixels, because Ultralytics rounds coordinates when it shifts the classes apart."""
-    monkeypatch.setenv("YOLO_OFFLINE", "1")
     suppress = pytest.importorskip("ultralytics.utils.nms").non_max_suppression
     boxes = torchvision.ops.box_convert((clustered_boxes(2 * 900, 15, largest=0.3) * 640).round(), "xyxy", "cxcywh")
     scores = ((torch.randperm(2 * 900 * 80) + 1.0) / (2 * 900 * 80)) ** 9
