@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache
 from operator import attrgetter
 
 import msgspec
@@ -34,8 +35,17 @@ class _Annotation(msgspec.Struct, gc=False):
     area: float | None = None
     iscrowd: bool | None = None
     ignore: bool | None = None
-    segmentation: msgspec.Raw = msgspec.Raw()  # These two are rarely needed, so they stay unparsed.
     attributes: msgspec.Raw = msgspec.Raw()
+
+
+class _Outline(msgspec.Struct, gc=False):
+    segmentation: msgspec.Raw = msgspec.Raw()
+
+
+class _Outlines(msgspec.Struct):
+    """Most of a file's bytes and rarely needed, so they are parsed apart."""
+
+    annotations: list[_Outline]
 
 
 class _CvatAttributes(msgspec.Struct):
@@ -121,10 +131,11 @@ def _add_objects(listing: Listing, annotations: list[_Annotation], labels: dict[
         keys = list(map(attrgetter(field), annotations))
         return np.fromiter(map({key: table.get(str(key), default) for key in set(keys)}.get, keys), np.float64)
 
+    outlines = cache(lambda: parse_json(listing.file, MAX_JSON_BYTES, _Outlines, "COCO").annotations)
     for number, annotation in enumerate(annotations):
         if len(bbox := annotation.bbox or ()) != 4 or annotation.attributes or not any(bbox):
             try:
-                annotation.bbox = _unusual_bbox(annotation)
+                annotation.bbox = _unusual_bbox(annotation, None if any(bbox) else outlines()[number])
             except ValueError as error:
                 raise DatasetError.in_file(listing.file, f"`annotations[{number}]` {error}") from error
     positions = dict(zip((str(image.id) for image in listing.images), listing.positions, strict=True))
@@ -144,11 +155,11 @@ def _add_objects(listing: Listing, annotations: list[_Annotation], labels: dict[
     draft.add_objects(rows[rows["label"] >= 0])
 
 
-def _unusual_bbox(annotation: _Annotation) -> tuple[float, ...]:
+def _unusual_bbox(annotation: _Annotation, outline: _Outline | None) -> tuple[float, ...]:
     """The box of an annotation that has only a segmentation, or that CVAT has rotated."""
     if len(bbox := annotation.bbox or ()) not in (0, 4):
         raise ValueError(f"has a `bbox` of {len(bbox)} numbers, not 4")
-    box = None if any(bbox) else around_segmentation(annotation.segmentation)
+    box = around_segmentation(outline.segmentation) if outline else None
     if box is None and not bbox:
         raise ValueError("has neither a `bbox` nor a `segmentation`")
     with suppress(ValueError):  # A user's own attribute of this name may hold words.
