@@ -19,12 +19,14 @@ from fastdet.data.splits.names import mentioned_split
 
 IMAGE_SUFFIXES = frozenset(
     {".avif", ".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg", ".pbm", ".pgm", ".png", ".pnm", ".ppm", ".webp"}
-    | {".tif", ".tiff"}
+    | {".apng", ".dib", ".mpo", ".tif", ".tiff"}
 )
 # Pictures that cannot be read, and so are named and not passed over.
 OTHER_PICTURE_SUFFIXES = frozenset(
     {".dcm", ".exr", ".fits", ".hdr", ".heic", ".heif", ".j2k", ".jp2", ".jxl", ".pcx", ".psd", ".qoi", ".tga"}
-    | {".arw", ".cr2", ".cr3", ".dng", ".nef", ".orf", ".raf", ".rw2"}
+    | {".dds", ".eps", ".hif", ".ico", ".jpf", ".jpx", ".jxr", ".pam", ".pfm", ".sgi", ".svg", ".xcf"}
+    | {".czi", ".dicom", ".fit", ".lif", ".lsm", ".nd2", ".ndpi", ".nii", ".svs"}
+    | {".3fr", ".arw", ".cr2", ".cr3", ".crw", ".dng", ".nef", ".nrw", ".orf", ".pef", ".raf", ".raw", ".rw2", ".srw"}
 )
 _DRAWN_SUFFIXES = IMAGE_SUFFIXES | {".mp4"}
 MAX_FOLDER_DEPTH = 32

@@ -15,11 +15,11 @@ from fastdet.data.files import OTHER_PICTURE_SUFFIXES, FileTree
 from fastdet.data.images.decoding import Pixels, convert_image, count_pages, read_pages, to_rgb
 from fastdet.errors import FastdetError
 from fastdet.pixel_format import DEFAULT_PIXEL_FORMAT, PixelFormat
-from fastdet.prediction.video import VIDEO_SUFFIXES, is_video, read_video
+from fastdet.prediction.video import OTHER_VIDEO_SUFFIXES, VIDEO_SUFFIXES, is_video, read_video
 
 _SINGLE_PAGE_SUFFIXES = (".jpg", ".jpeg", ".bmp")
 # A search takes these along, so that they are reported and not passed over.
-_UNSUPPORTED_SUFFIXES = OTHER_PICTURE_SUFFIXES | {".flv", ".mxf", ".ogv", ".vob"}
+_UNSUPPORTED_SUFFIXES = OTHER_PICTURE_SUFFIXES | OTHER_VIDEO_SUFFIXES
 
 
 class Frame(NamedTuple):

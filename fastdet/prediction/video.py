@@ -16,7 +16,10 @@ from fastdet.prediction.containers import is_incomplete
 
 # These containers state their number of frames; for the others OpenCV estimates it.
 _COUNTED_SUFFIXES = frozenset({".3gp", ".avi", ".m4v", ".mov", ".mp4"})
-VIDEO_SUFFIXES = _COUNTED_SUFFIXES | {".m2ts", ".mkv", ".mpeg", ".mpg", ".mts", ".webm", ".wmv"}
+VIDEO_SUFFIXES = _COUNTED_SUFFIXES | {".m2ts", ".mkv", ".mpeg", ".mpg", ".mts", ".ts", ".webm", ".wmv"}
+OTHER_VIDEO_SUFFIXES = frozenset(
+    {".3g2", ".asf", ".dav", ".flv", ".h264", ".h265", ".hevc", ".m2v", ".mjpeg", ".mjpg", ".mxf", ".ogv", ".vob"}
+)
 # A clip that was trimmed without re-encoding counts a few frames that it never shows.
 _WHOLE_SHARE = 0.9
 _FRAMES_TRIED_AFTER_THE_END = 100

@@ -157,6 +157,7 @@ def test_coco_results_without_a_data_set_carry_names(predictor, tmp_path):
         (".wmv", "WMV2"),
         (".mpg", "mpg2"),
         (".mts", "mpg2"),
+        (".ts", "mpg2"),
         (".m2ts", "mpg2"),
         (".mov", "mp4v"),
     ],
@@ -197,9 +198,11 @@ def test_a_folders_gif_is_read_and_other_pictures_are_named(predictor, tmp_path)
     Image.fromarray(IMAGE).save(tmp_path / "a.GIF")
     Image.fromarray(IMAGE).save(tmp_path / "b.nef", "TIFF")
     (tmp_path / "c.HEIC").write_bytes(b"a phone's photo")
+    for name in (others := ["d.svg", "e.h264", "f.nd2"]):
+        (tmp_path / name).touch()
     report = predict_files(predictor, tmp_path, tmp_path / "out")
     assert (report.images, report.detections) == (1, 1)
-    assert [Path(str(failure).partition(": ")[0]).name for failure in report.failures] == ["b.nef", "c.HEIC"]
+    assert [Path(str(failure).partition(": ")[0]).name for failure in report.failures] == ["b.nef", "c.HEIC", *others]
 
 
 @pytest.mark.parametrize(("suffix", "codec"), [(".mkv", "mp4v"), (".mpg", "mpg2"), (".mts", "mpg2"), (".mp4", "mp4v")])
