@@ -160,6 +160,9 @@ def write_folders(root, *folders):
         (["train/train", "train/test_tube", "val/train", "val/test_tube"], {"train": 2, "val": 2}),
         (["images", "test"], {"train": 1, "test": 1}),
         (["test_data"], {"all": 1}),
+        (["trainset", "testset"], {"train": 1, "test": 1}),
+        (["train", "train_augmented", "valid"], {"train": 2, "val": 1}),
+        (["day_train", "night_train", "day_test"], {"train": 2, "test": 1}),
     ],
 )
 def test_a_folder_is_a_split_only_beside_other_splits(tmp_path, folders, sizes):
@@ -228,3 +231,34 @@ def test_lists_per_class_are_the_split_when_there_are_no_others(read):
         (),
     )
     assert list(read({"default": range(30)}).splits) == ["default"]
+
+
+@pytest.mark.parametrize("name", ["{}_list.txt", "{}list.txt", "autosplit_{}.txt", "lists/fruit_{}.txt"])
+@pytest.mark.parametrize("line", ["{}", "./images/{}.jpg", "images/{0}.jpg labels/{0}.xml"])
+def test_lists_with_longer_names_are_the_split(tmp_path, name, line):
+    scenes = {"train": {"a": [DOG], "b": [CAT]}, "test": {"c": [DOG]}}
+    write_scenes(tmp_path, "images/{stem}.jpg", "labels/{stem}.xml", scenes=scenes)
+    for split, images in scenes.items():
+        write(tmp_path / name.format(split), "\n".join(map(line.format, images)))
+        write(tmp_path / f"{split}_log.txt", "epoch 1\n".encode("utf-16" if split == "test" else "utf-8"))
+    dataset = read_dataset(tmp_path)
+    assert (scenes_of(dataset), dataset.problems) == (scenes, ())
+
+
+def test_a_further_training_file_trains(tmp_path):
+    for name in ("train", "train_night", "val"):
+        write_image(tmp_path / f"{name}_1.jpg")
+        write_json(tmp_path / f"{name}.json", coco_document({f"{name}_1": [DOG]}))
+    assert {name: len(split) for name, split in read_dataset(tmp_path).splits.items()} == {"train": 2, "val": 1}
+
+
+def test_a_csv_column_declares_the_splits(tmp_path):
+    def read(*rows):
+        lines = (f"{write_image(tmp_path / name).name},dog,{x},4,24,20,{own}" for name, x, own in rows)
+        return read_dataset(write(tmp_path / "boxes.csv", "\n".join(["image,label,xmin,ymin,xmax,ymax,Set", *lines])))
+
+    dataset = read(("a.jpg", 8, "TRAIN"), ("b.jpg", 8, "validation"), ("c.jpg", 8, "test"))
+    assert scenes_of(dataset) == {"train": {"a": [DOG]}, "val": {"b": [DOG]}, "test": {"c": [DOG]}}
+    assert list(read(("a.jpg", 8, "spades"), ("a.jpg", 9, "hearts")).splits) == ["all"]
+    with pytest.raises(FastdetError, match=r"puts 'a\.jpg' in both 'test' and 'train'"):
+        read(("a.jpg", 8, "train"), ("a.jpg", 9, "test"))

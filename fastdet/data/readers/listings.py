@@ -14,7 +14,7 @@ from fastdet.data.problems import MissingImage, excerpt
 from fastdet.data.readers.draft import NO_SPLIT, Draft, DraftImage, split_for_the_rest
 from fastdet.data.readers.references import ImageIndex, path_parts
 from fastdet.data.splits.folders import FolderSplits
-from fastdet.data.splits.names import ROLE_WORDS, mentioned_split, sibling_splits, split_rank
+from fastdet.data.splits.names import ROLE_WORDS, mentioned_split, sibling_splits, split_rank, with_further_training
 
 Id = int | str
 
@@ -81,7 +81,8 @@ def add_listings(listings: Sequence[Listing], tree: FileTree, draft: Draft) -> N
 
 def _name_splits(listings: Sequence[Listing], root: str) -> None:
     files = {listing.file for listing in listings}
-    folders, (named, _) = FolderSplits(root, files), sibling_splits(set(map(stem, files)))
+    folders, stems = FolderSplits(root, files), set(map(stem, files))
+    named = with_further_training(sibling_splits(stems)[0], stems)
     for listing in listings:
         name, around = stem(listing.file), folders.around(listing.file)
         own = listing.subset or (mentioned_split(name) if len(files) == 1 else named.get(name))

@@ -5,6 +5,7 @@ import re
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 
 from fastdet.data.files import (
@@ -18,9 +19,9 @@ from fastdet.data.files import (
     starts_like,
     stem,
 )
-from fastdet.data.problems import excerpt
+from fastdet.data.problems import DatasetError, excerpt
 from fastdet.data.readers.draft import Draft
-from fastdet.data.readers.references import ImageIndex, outermost
+from fastdet.data.readers.references import ImageIndex, outermost, path_parts
 from fastdet.data.splits.folders import FolderSplits
 from fastdet.data.splits.names import exact_split, sibling_splits
 
@@ -29,6 +30,7 @@ Entries = list[tuple[int, str]]
 _IMAGE_SETS = re.compile(r"(.*)[/\\]imagesets(?:[/\\]main)?", re.IGNORECASE)
 _CLASS_LIST_STEMS = frozenset({"classes", "_classes", "class_names", "labels", "predefined_classes"})
 _LIST_NAME = re.compile(r"(20\d\d_)?\D{3,10}(20\d\d)?")  # but `train_001.txt` is a label file
+_SPLIT_WORD = re.compile("train|val|test", re.IGNORECASE)
 ROWS = re.compile(rb"\A(\xef\xbb\xbf)?\s*(\Z|\d\S*(\s+[-.\d]\S*){4})")  # of a YOLO label file, which may have none
 _PRESENCE_FLAG = re.compile(r"\s(-1|0|1)$")
 # What may follow a name on its line: a flag, several numbers, or anything at all once its suffix has ended it.
@@ -52,7 +54,25 @@ def find_split_lists(tree: FileTree) -> list[str]:
     texts = tree.files(".txt")
     image_sets = [file for file in texts if "imagesets" in file.lower() and _IMAGE_SETS.fullmatch(folder_of(file))]
     named = (file for file in texts if _LIST_NAME.fullmatch(stem(file)) and exact_split(stem(file)))
-    return image_sets or [file for file in named if not _holds_boxes(file, tree)]
+    return image_sets or [file for file in named if not _holds_boxes(file, tree)] or _longer_named_lists(texts, tree)
+
+
+def _longer_named_lists(texts: Sequence[str], tree: FileTree) -> list[str]:
+    """Such as `train_list.txt` beside `val_list.txt`. Logs have such names too, but do not start with an image's."""
+    lists = []
+    mentions = (file for file in texts if _SPLIT_WORD.search(stem(file)) and loose_stem(file) not in tree.image_stems)
+    for files in group_by(folder_of, (file for file in mentions if _starts_with_an_image(file, tree))).values():
+        splits, is_doubtful = sibling_splits(list(map(stem, files)))
+        lists += [file for file in files if stem(file) in splits and not is_doubtful]
+    return lists
+
+
+def _starts_with_an_image(file: str, tree: FileTree) -> bool:
+    with suppress(DatasetError):
+        for _, line in read_lines(file, MAX_LIST_BYTES)[:1]:
+            names = (name for text in (line.strip('"'), line.split()[0]) for name in path_parts(text)[-1:])
+            return not ROWS.match(line.encode()) and any(loose_stem(f"{own}.txt") in tree.image_stems for own in names)
+    return False
 
 
 def assign_splits(tree: FileTree, labelled: Mapping[str, str | None], draft: Draft) -> dict[str, list[str]]:

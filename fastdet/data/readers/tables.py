@@ -9,13 +9,23 @@ from contextlib import suppress
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from fastdet.data.files import IMAGE_SUFFIXES, FileTree, folder_of, name_key, read_text, starts_like, stem, suffix
+from fastdet.data.files import (
+    IMAGE_SUFFIXES,
+    FileTree,
+    folder_of,
+    group_by,
+    name_key,
+    read_text,
+    starts_like,
+    stem,
+    suffix,
+)
 from fastdet.data.problems import DatasetError, excerpt
 from fastdet.data.readers.draft import Draft
 from fastdet.data.readers.listings import ListedImage, Listing, add_listings
 from fastdet.data.readers.lists import images_under
 from fastdet.data.readers.references import path_parts
-from fastdet.data.splits.names import split_rank
+from fastdet.data.splits.names import exact_split, split_rank
 
 MAX_CSV_BYTES = 512 << 20
 
@@ -24,6 +34,7 @@ _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 _TITLES = {
     "filename": ("filename", "image", "imagename", "imagepath", "imageid", "file", "filepath", "path"),
     "class": ("class", "classname", "label", "labelname", "category"),
+    "split": ("split", "subset", "set"),
     **{name: (name,) for name in (*_CORNERS, "width", "height")},
 }
 _NEEDED = ("filename", "class", *_CORNERS)
@@ -49,15 +60,29 @@ def read(files: Sequence[str], tree: FileTree, draft: Draft) -> None:
     parsed = []
     for file in files:
         with draft.collecting_errors():
-            images, rows = _parse(file, draft)
+            images, rows, splits = _parse(file, draft)
             if os.path.basename(file) == "_annotations.csv" and images:
                 images += _without_rows(file, rows, tree, draft)
-            parsed.append((Listing(file, images), rows))
+            parsed += [(listing, rows) for listing in _by_split(file, images, splits)]
     add_listings([listing for listing, _ in parsed], tree, draft)
     for listing, rows in sorted(parsed, key=lambda item: split_rank(item[0].split)):
         for image, position in zip(listing.images, listing.positions, strict=True):
             for row in rows.get(image.file_name, ()):
                 draft.add_object(position, row.box, draft.classes.label(row.name), row.line)
+
+
+def _by_split(file: str, images: list[ListedImage], splits: dict[str, set[str]]) -> list[Listing]:
+    """A column declares the splits if it names a usual one, since a `set` could be anything."""
+    if not any(map(exact_split, set().union(*splits.values()))):
+        return [Listing(file, images)]
+    split_of = {}
+    for image, written in splits.items():
+        split_of[image], *others = sorted({exact_split(name) or name for name in written})
+        if others:
+            cause = f"puts {excerpt(image)} in both {excerpt(split_of[image])} and {excerpt(others[0])}"
+            raise DatasetError.in_file(file, f"{cause}; divide the images, not the rows")
+    by_split = group_by(lambda image: split_of.get(image.file_name), images)
+    return [Listing(file, own, split) for split, own in by_split.items()]
 
 
 def _without_rows(file: str, rows: dict[str, list[_Row]], tree: FileTree, draft: Draft) -> list[ListedImage]:
@@ -72,8 +97,10 @@ def _without_rows(file: str, rows: dict[str, list[_Row]], tree: FileTree, draft:
     return [ListedImage(None, name) for name in names]
 
 
-def _parse(file: str, draft: Draft) -> tuple[list[ListedImage], dict[str, list[_Row]]]:
+def _parse(file: str, draft: Draft) -> tuple[list[ListedImage], dict[str, list[_Row]], dict[str, set[str]]]:
+    """The images, and by their names the rows and what the split column says."""
     images: list[ListedImage] = []
+    splits: dict[str, set[str]] = {}
     rows: dict[str, list[_Row]] = {}
     for line, cells in _records(file):
         try:
@@ -84,13 +111,15 @@ def _parse(file: str, draft: Draft) -> tuple[list[ListedImage], dict[str, list[_
                 images.append(ListedImage(None, name))
                 with suppress(ValueError, KeyError):
                     images[-1].width, images[-1].height = _number(cells, "width"), _number(cells, "height")
+            if split := cells.get("split"):
+                splits.setdefault(name, set()).add(split)
             if cells["class"]:
                 rows[name].append(_Row(line, cells["class"], [_number(cells, corner) for corner in _CORNERS]))
             elif any(cells[corner] for corner in _CORNERS):  # A name alone is an image without objects.
                 raise ValueError("a row has a box, but no class")
         except ValueError as error:
             draft.report(file, str(error), line, fatal=True)
-    return images, rows
+    return images, rows, splits
 
 
 def _records(file: str) -> Iterator[tuple[int, dict[str, str]]]:

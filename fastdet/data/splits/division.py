@@ -93,7 +93,8 @@ class LabelledImages:
                 raise DatasetError.in_file(self.path, "has no images to train on outside `val` and `test`")
             return self._subset(name, train), self._subset("val", np.setdiff1d(val, self._of("test"))), None
         if not len(pool):
-            raise DatasetError.in_file(self.path, "has no images outside `test`")
+            advice = "if they are for training, take that word out of the name of their folder, list or label file"
+            raise DatasetError.in_file(self.path, f"has no images outside `test`; {advice}")
         if len(pool) == 1:
             only = self._subset(name, pool)
             return only, only, "the only training image validates too, so its score says nothing of new images"

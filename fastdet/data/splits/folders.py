@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from fastdet.data.files import folder_of
 from fastdet.data.problems import DatasetError
-from fastdet.data.splits.names import ROLE_WORDS, exact_split, sibling_splits, split_rank
+from fastdet.data.splits.names import ROLE_WORDS, exact_split, sibling_splits, split_rank, with_further_training
 
 
 class FolderSplit(NamedTuple):
@@ -53,6 +53,7 @@ class FolderSplits:
 
 def _divide(parent: str, names: set[str], outer: FolderSplit) -> dict[str, FolderSplit]:
     splits, is_doubtful = sibling_splits(names)
+    splits = with_further_training(splits, names)
     if outer.is_sure and outer.name != "trainval":
         # `test/train` and `train/test_tube` are classes, but `train/val` keeps its images out of training.
         splits = {

@@ -10,7 +10,8 @@ ROLE_WORDS = re.compile(r"(jpeg)?images?|imgs?|labels?|annotations?|annots?|anns
 
 _SPELLINGS = dict(zip(STANDARD_SPLITS, STANDARD_SPLITS, strict=True))
 _SPELLINGS |= {"training": "train", "valid": "val", "validation": "val", "testing": "test"}
-_FILLERS = {*_SPELLINGS, "data", "dataset", "instances", "set", "split"}
+_FILLERS = {*_SPELLINGS, "data", "dataset", "instances", "list", "set", "split"}
+_JOINED = re.compile(f"({'|'.join(_SPELLINGS)})(?=(data|images|imgs|list|set))", re.IGNORECASE)  # as in `testset`
 
 
 def exact_split(name: str) -> str | None:
@@ -48,13 +49,21 @@ def sibling_splits(names: Collection[str]) -> tuple[dict[str, str], bool]:
     return splits, not all(ROLE_WORDS.fullmatch(name) or (name in splits and not subjects[name]) for name in names)
 
 
+def with_further_training(splits: dict[str, str], names: Collection[str]) -> dict[str, str]:
+    """Beside a training split and another, `train_extra` or `night_train` trains too, and is not left out."""
+    if "train" not in splits.values() or len(set(splits.values())) < 2:
+        return splits
+    return {name: "train" for name in names if mentioned_split(name) == "train"} | splits
+
+
 def split_rank(name: str | None) -> int:
     """Sorts the standard splits first, training ahead of the rest."""
     return STANDARD_SPLITS.index(name) if name in STANDARD_SPLITS else len(STANDARD_SPLITS)
 
 
 def _words(name: str) -> list[str]:
-    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[^\W\d_A-Za-z]+", name)]
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[^\W\d_A-Za-z]+", _JOINED.sub(r"\1 ", name))
+    return [word.lower() for word in words]
 
 
 def _subject(name: str) -> tuple[str, ...]:
