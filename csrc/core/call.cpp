@@ -22,8 +22,9 @@ bool is_channels_first(const Tensor& tensor) {
   if (tensor.is_contiguous()) return false;
   const Shape shape = tensor.sizes(), strides = tensor.strides();
   bool fits = true;
-  for_each_dense_stride(shape, true,
-                        [&](size_t axis, int64_t stride) { fits &= shape[axis] == 1 || strides[axis] == stride; });
+  for_each_dense_stride(shape, true, [&](size_t axis, int64_t stride) {
+    fits &= axis == 0 || shape[axis] == 1 || strides[axis] == stride;  // a slice of the channels leaves gaps
+  });
   return fits;
 }
 

@@ -85,7 +85,7 @@ class Call {
     return allocate(shape, dtype_of<T>(), false);
   }
 
-  // An output for the gradient of `input [batch, ..., channels]`. It is channels first if the input is, with no gaps.
+  // An output for the gradient of `input [batch, ..., channels]`. It is channels first if the input's images are.
   Tensor empty_gradient(const Tensor& input) const;
 
   // Such a gradient as [batch, rows, channels]. Each image is one block, and one of the last two strides is 1.

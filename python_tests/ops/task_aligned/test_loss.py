@@ -89,6 +89,14 @@ def test_a_bad_label_gives_nan_where_it_cannot_raise(ops):
     assert all(term.isnan() for term in results[:3])
 
 
+@pytest.mark.parametrize("ops", ["cpu-baseline", "triton", "cuda", "emulated"], indirect=True)
+def test_slices_of_a_channels_first_output_get_channels_first_gradients(ops):
+    _, _, points, strides, boxes, labels, _ = Example("task_aligned_loss", sizes=Sizes(truths=1)).tensors
+    outputs = torch.randn(2, 8 + 3, 70, device=ops.device).mT.split([8, 3], dim=2)
+    _, gradients = with_gradients(ops.task_aligned_loss, outputs, points, strides, boxes, labels)
+    assert all(gradient.mT.is_contiguous() for gradient in gradients)
+
+
 @pytest.mark.parametrize("bins", [1, 3])
 def test_gradcheck(ops, bins):
     """Finite differences move what the gradient holds constant, so this case keeps all of it still.

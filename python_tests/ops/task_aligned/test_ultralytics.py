@@ -36,14 +36,17 @@ def scene(bins, is_trained, batch):
     return outputs, constants
 
 
-@pytest.mark.parametrize("is_trained", [False, True], ids=["random", "trained"])
 @pytest.mark.parametrize(
     ("bins", "options"),
     [(16, {}), (16, {"class_weights": torch.linspace(0.2, 3, CLASSES)}), (1, {}), (1, yolo.ONE_TO_ONE)],
     ids=["YOLO11", "class weights", "YOLO26", "YOLO26 one to one"],
 )
-def test_the_loss_and_its_gradients(ops, bins, options, is_trained):
-    outputs, constants = scene(bins, is_trained, ops.size(3, 1))
+def test_the_loss_and_its_gradients(ops, bins, options):
+    for is_trained in ops.size([False, True], [True]):
+        assert_same_loss(ops, *scene(bins, is_trained, ops.size(3, 1)), options)
+
+
+def assert_same_loss(ops, outputs, constants, options):
     wanted = with_gradients(yolo.ultralytics_criterion(*outputs, *constants[2:], IMAGE_SIZE, **options), outputs)
 
     def loss(distances, logits):
