@@ -48,6 +48,9 @@ def differentiated(name, **sections):
     )
 
 
+# The backward pass's input, which the measured call has to make.
+UPSTREAM = 6000 * 6000 * 4
+
 BENCHMARKS = [
     Benchmark(
         "box_iou",
@@ -73,7 +76,7 @@ BENCHMARKS = [
         "complete_box_iou",
         typical=pairs_with_backward(1000, 1000),
         sweep=[pairs_with_backward(*sizes) for sizes in ((1, 1), (300, 40), (87_320, 5), (16, 87_320))],
-        memory=[pairs_with_backward(6000, 6000, most_bytes=20e6, warm_up=partial(box_iou_inputs, 600, 600))],
+        memory=[pairs_with_backward(6000, 6000, most_bytes=UPSTREAM + 20e6, warm_up=partial(box_iou_inputs, 600, 600))],
         gpu_others=[pairs_with_backward(300, 40), pairs_with_backward(1_000_000, 16)],
     ),
 ]
