@@ -148,7 +148,11 @@ class TileRows {
 
   // Transposes the first `count` columns into `columns`.
   void read(int64_t count, Lanes<T>* columns) const {
-    if (count < 4 || step_ != 1) return read_by_column(*this, count, columns);
+    if (step_ != 1) return read_by_column(*this, count, columns);
+    if (count < 4) {
+      for (int64_t index = 0; index < count; ++index) columns[index] = column(index);
+      return;
+    }
     for (int64_t next = 0; next < count; next += 4) {
       const int64_t first = at_most(next, count - 4);
       const auto [a, b, c, d] = four_columns<Box>(first);
@@ -261,6 +265,15 @@ FASTDET_INLINE void read_tile(Strided<const S, 2> matrix, int64_t first, int64_t
                               Lanes<T>* columns) {
   if constexpr (std::is_same_v<T, S>) {
     if (count == 4) return void(*reinterpret_cast<BoxTile<T>*>(columns) = load_tile<Box>(matrix, first, end));
+  }
+  // Short contiguous rows are read as rows of four, which run on into the next.
+  if (count < 4 && count > 0 && matrix.strides[0] == count && matrix.strides[1] == 1 && end - first >= kLanes<T> + 3) {
+    const S* values = matrix[first].data;
+    const BoxTile<T> tile = gather_tile<Box, T>([&](int lane) FASTDET_LAMBDA { return values + lane * count; });
+    columns[0] = tile.x1;
+    if (count > 1) columns[1] = tile.y1;
+    if (count > 2) columns[2] = tile.x2;
+    return;
   }
   if (!has_whole_columns<T>(matrix, first, end)) return consecutive_rows<T>(matrix, first, end).read(count, columns);
   for (int64_t column = 0; column < count; ++column) columns[column] = load_as<T>(&matrix[first][column]);

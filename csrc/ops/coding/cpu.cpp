@@ -1,12 +1,10 @@
 // encode_boxes and decode_boxes: problem.h's formulas on whole tiles. From load to store they are one long chain of
-// dependent steps, of which the processor could overlap only two. So a block of tiles takes the steps in three passes.
+// dependent steps, so each tile's first half is interleaved with the second half of the tile before it.
 #include "core/cpu/tiles.h"
 #include "ops/coding/problem.h"
 
 namespace fastdet::FASTDET_ISA {
 namespace {
-
-constexpr int64_t kBlockTiles = 16;
 
 // The formulas treat x and y alike, so the two may share a vector. That takes half the shuffles of a transpose, and
 // is its own reverse:
@@ -55,41 +53,30 @@ void code_rows(const Coding<T>& problem, int64_t image, int64_t begin, int64_t e
   const Strided<const T, 2> input = problem.input[image], priors = problem.priors;
   const Variances<T> variances = problem.variances;
   T* output = problem.output + image * problem.prior_count * 4;
-  // From one quarter of a tile's values to the next.
-  const int64_t part_stride = MixesAxes               ? kStep
-                              : input.strides[1] == 1 ? input.strides[0] * kStep / 4
-                                                      : input.strides[1];
-  for (; begin < end; begin += kBlockTiles * kStep) {
-    const int64_t count = at_most(divide_up(end - begin, kStep), kBlockTiles);
-    CentredTile<T> tiles[kBlockTiles];
-    for (int64_t index = 0, row = begin; index < count; ++index, row += kStep) {
-      if constexpr (IsEncoding) {
-        tiles[index] = relative_to_prior(read_rows<MixesAxes, Box>(input, row, end),
-                                         read_rows<MixesAxes, Centred>(priors, row, end), variances);
-      } else {
-        tiles[index] = read_rows<MixesAxes, Centred>(input, row, end);
-      }
+  const auto priors_at = [&](int64_t row) FASTDET_LAMBDA { return read_rows<MixesAxes, Centred>(priors, row, end); };
+  const auto to_relative = [&](int64_t row) FASTDET_LAMBDA -> CentredTile<T> {
+    if constexpr (IsEncoding)
+      return relative_to_prior(read_rows<MixesAxes, Box>(input, row, end), priors_at(row), variances);
+    const auto [x, y, w, h] = read_rows<MixesAxes, Centred>(input, row, end);
+    return {x, y, decode_ratio(w, variances), decode_ratio(h, variances)};
+  };
+  const auto write_from = [&](const CentredTile<T>& relative, int64_t row) FASTDET_LAMBDA {
+    if constexpr (IsEncoding) {
+      const CentredTile<T> offsets{relative.x, relative.y, encode_ratio(relative.w, variances),
+                                   encode_ratio(relative.h, variances)};
+      write_rows<MixesAxes>(output, row, end, offsets);
+    } else {
+      write_rows<MixesAxes>(output, row, end, absolute_box(relative, priors_at(row), variances));
     }
-    for (int64_t index = 0, row = begin; index < count; ++index, row += kStep) {
-      // Memory would otherwise idle during this pass.
-      const T* ahead = input[at_most(row + kBlockTiles * kStep, end - 1)].data;
-      for (int part = 0; part < 4; part += runtime::kLineBytes / sizeof(Lanes<T>))
-        __builtin_prefetch(output + 4 * row + part * kStep);
-      for (int part = 0; part < 4; part += MixesAxes ? runtime::kLineBytes / sizeof(Lanes<T>) : 1)
-        __builtin_prefetch(ahead + part * part_stride);
-      CentredTile<T>& tile = tiles[index];
-      tile.w = IsEncoding ? encode_ratio(tile.w, variances) : decode_ratio(tile.w, variances);
-      tile.h = IsEncoding ? encode_ratio(tile.h, variances) : decode_ratio(tile.h, variances);
-    }
-    for (int64_t index = 0, row = begin; index < count; ++index, row += kStep) {
-      if constexpr (IsEncoding) {
-        write_rows<MixesAxes>(output, row, end, tiles[index]);
-      } else {
-        write_rows<MixesAxes>(output, row, end,
-                              absolute_box(tiles[index], read_rows<MixesAxes, Centred>(priors, row, end), variances));
-      }
-    }
+  };
+  if (begin == end) return;
+  CentredTile<T> relative = to_relative(begin);
+  for (; begin + kStep < end; begin += kStep) {
+    const CentredTile<T> next = to_relative(begin + kStep);
+    write_from(relative, begin);
+    relative = next;
   }
+  write_from(relative, begin);
 }
 
 template <bool IsEncoding, class T>

@@ -40,7 +40,7 @@ struct SsdOutputs {
   Variances<T> variances;
 };
 
-// Each formula comes in two steps, which the CPU kernels take in separate passes. All accept lanes.
+// Each formula comes in two steps, which the CPU kernels interleave. All accept lanes.
 
 // The centre's offsets, and the ratios of the sizes.
 template <class T, class Scalar>

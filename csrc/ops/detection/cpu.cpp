@@ -148,8 +148,9 @@ class SsdPredictions final : public Predictions<T> {
       }
       return passing.count;
     };
-    // Four columns are read as boxes are, straight into registers.
-    if (columns <= kMostUnscreenedColumns) return columns == 4 ? add_unscreened(4) : add_unscreened(columns);
+    // A constant width keeps the tile in registers.
+    if (columns <= kMostUnscreenedColumns)
+      return columns == 2 ? add_unscreened(2) : columns == 3 ? add_unscreened(3) : add_unscreened(4);
     Integer<T> screened[kBlockRows + 2 * kStep];
     int64_t count = 0;
     for (int64_t first = begin; first < end; first += kBlockRows) {
@@ -197,7 +198,7 @@ class SsdPredictions final : public Predictions<T> {
   static constexpr double kMargin = 1e-3, kLeastScreened = 1e-30;
 
   // With so few, the bound costs no more than the screen.
-  static constexpr int64_t kMostUnscreenedColumns = 6;
+  static constexpr int64_t kMostUnscreenedColumns = 4;
 
   // Lists those of a block's rows in which some class leads the background by enough, and counts them.
   int64_t screen(Strided<const S, 2> logits, int64_t first, int64_t end, Integer<T>* list) const {

@@ -13,7 +13,8 @@ void solve(const MineHardNegatives<T>& problem) {
   const int64_t cycles_per_image = 1000 + 12 * count / kLanes<T>;
   parallel_for(problem.batch, cycles_per_image, [&](int64_t begin, int64_t end) {
     Miner<T> miner(count);
-    const Buffer<Integer<T>> picked(count);
+    const Buffer<Integer<T>> buffer(count);
+    Integer<T>* picked = buffer;
     for (int64_t image = begin; image < end; ++image) {
       const Strided<const uint8_t, 1> positive = problem.positive[image];
       const auto is_positive = [=](int64_t first) FASTDET_LAMBDA {

@@ -40,7 +40,7 @@ class Miner {
     for (int64_t first = 0, count = count_; first < count; first += kLanes<T>) {
       LaneSet lanes = lanes_where(load(keys + first) > cut.key);
       LaneSet tied = lanes_where(load(keys + first) == cut.key);
-      for (; tied && cut.ties > 0; tied &= tied - 1, --cut.ties) lanes |= 1 << lowest_of(tied);
+      for (; tied && cut.ties > 0; tied &= tied - 1, --cut.ties) lanes |= tied & -tied;
       store_packed(picked + found, counting_from<Integer<T>>(first), lanes);
       found += size_of(lanes);
     }
