@@ -9,6 +9,7 @@ import fastdet
 from benchmarks.cases import Benchmark, Case
 from benchmarks.implementation import Implementation, with_backward
 from benchmarks.inputs import corners
+from fastdet.ops.task_aligned import reference
 
 STRIDES = (8, 16, 32)
 GAINS = SimpleNamespace(box=7.5, cls=0.5, dfl=1.5)
@@ -118,6 +119,13 @@ def ultralytics_assignment(scores, predicted, points, boxes, labels, top_k=10, s
     return Implementation(partial(assigner, scores, predicted, points, *padded), lambda found: (found[2].sum(2),))
 
 
+def compiled_assignment(*arguments):
+    """Each image has its own number of truths, so it cannot be one graph with fixed sizes."""
+    rule = reference.Rule(top_k=10, second_top_k=None, alpha=0.5, beta=6.0, min_side=16.0, enlarge_below=16.0, eps=1e-9)
+    function = torch.compile(reference.assign_task_aligned, dynamic=True)
+    return Implementation(partial(function, *arguments, *rule), lambda found: found[1:])
+
+
 def cases(model, generate, goals=(None, None), **settings):
     labels = (f"{model}, batch 16, 4 to 60 truths", f"{model}, batch 16, 100 to 600 small truths")
     return [
@@ -171,6 +179,7 @@ BENCHMARKS = [
         peers={"Ultralytics": ultralytics_assignment},
         # Which points with a target of 0 the peer counts as positive depends on the order of ties.
         read=lambda found: (found.targets,),
+        compiled=compiled_assignment,
         headline=cases("YOLO11", assignment_inputs),
         typical=Case("batch 4", partial(assignment_inputs, 4, ORDINARY)),
         gpu_others=cases("YOLO11", assignment_inputs),
