@@ -56,6 +56,13 @@ def test_other_inputs_of_other_sizes(name, dynamo):
     torch.testing.assert_close(run(*larger.tensors), example.function(*larger.tensors))
 
 
+def test_a_mean_in_float64_stays_so():
+    boxes = Example("distance_box_iou_loss").tensors[:2]
+    example = Example("distance_box_iou_loss", call=call(*[tensor.double() for tensor in boxes], reduction="mean"))
+    run = in_onnx_runtime(Module(example.function), example.tensors, dynamo=False)
+    torch.testing.assert_close(run(*example.tensors), example.function(*example.tensors))
+
+
 def awkward_boxes(*shape):
     """With exact ties in IoU, and some that are empty, inverted or not finite."""
     corners = torch.randint(30, (*shape, 2)).float()

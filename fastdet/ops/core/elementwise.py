@@ -97,7 +97,8 @@ def reference_loss(
     dtype = compute_dtype(first)
     losses = formula(cast(first, dtype), cast(second, dtype))
     if reduction == MEAN:  # counted with tensors, so that an exported program takes any size
-        return losses.sum() / torch.ones_like(losses, dtype=torch.int64).sum().clamp(min=1)
+        count = torch.ones_like(losses, dtype=torch.int64).sum().clamp(min=1)
+        return (losses.sum()[None] / count).sum()  # the older ONNX exporter divides two scalars in float32
     return losses if reduction == NONE else losses.sum()
 
 
