@@ -42,7 +42,9 @@ def _triton_kernel(family: str, name: str) -> Any:
 
 
 def _as_stored(tensor: Tensor) -> Tensor:
-    """A constant whose memory holds its values, as that of a lazily negated view does not."""
+    """A constant whose memory holds its values, as that of a negated view or of autograd's lazy zeros does not."""
+    if tensor._is_zerotensor():
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     return (tensor.detach() if tensor.requires_grad else tensor).resolve_neg()
 
 

@@ -180,6 +180,59 @@ def test_other_derivatives_are_right_or_raise(name, derivative, transform):
     torch.testing.assert_close(got, wanted, rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.parametrize("name", operators(differentiable=True))
+@pytest.mark.parametrize("ops", ["reference", "cpu-baseline", "triton", "cuda"], indirect=True)
+def test_gradients_by_torch_func(ops, name):
+    example = Example(name, ops.device, Sizes(rows=9))
+    first, *others = example.tensors
+
+    def loss(first):
+        return sum(result.square().sum() for result in example.function(first, *others))
+
+    samples = torch.stack([first, 0.9 * first])
+    leaves = [sample.clone().requires_grad_() for sample in samples]
+    wanted = torch.stack(torch.autograd.grad([loss(leaf) for leaf in leaves], leaves))
+    for got in (
+        torch.vmap(torch.func.grad(loss))(samples),
+        torch.func.grad(lambda samples: torch.vmap(loss)(samples).sum())(samples),
+    ):
+        torch.testing.assert_close(got, wanted, rtol=1e-4, atol=1e-4)
+    value, pull_back = torch.func.vjp(loss, first)
+    with torch.no_grad():
+        torch.testing.assert_close(pull_back(torch.ones_like(value))[0], wanted[0], rtol=1e-4, atol=1e-4)
+
+
+@each_backend
+def test_a_gradient_of_zeros_that_have_no_memory(ops):
+    logits = torch.randn(2, 5, 3, device=ops.device, requires_grad=True)
+    fastdet.ops.focal_loss(logits, torch.zeros(2, 5, dtype=torch.int64, device=ops.device)).sgn().sum().backward()
+    assert not logits.grad.any()
+
+
+@pytest.mark.parametrize("name", ["box_iou", "multibox_loss"])
+def test_compiled_autograd_after_an_eager_forward_pass(name):
+    example = Example(name)
+    torch.compiler.reset()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        got = example.step()
+    torch.testing.assert_close(got, example.step())
+
+
+@pytest.mark.parametrize("ops", ["reference", "cpu-baseline"], indirect=True)
+def test_a_graph_break_compiles_no_part_of_a_kernel(ops):
+    def kept_boxes(boxes, scores):
+        return boxes[fastdet.ops.nms(boxes * 2, scores, 0.5)]
+
+    def record(graph, _):
+        compiled_calls.extend(node.name for node in graph.graph.nodes if node.op.startswith("call"))
+        return graph
+
+    compiled_calls, tensors = [], Example("nms").tensors
+    torch.compiler.reset()
+    assert_same(torch.compile(kept_boxes, backend=record)(*tensors), kept_boxes(*tensors))
+    assert compiled_calls == ["mul", "getitem"]
+
+
 @pytest.mark.parametrize("name", operators(twice_differentiable=True))
 def test_second_derivatives_through_a_trace_that_converts_its_inputs(name):
     example = Example(name)

@@ -1,6 +1,7 @@
-"""One derivative, in the two forms that torch needs: for a registered operator, and for an eager call."""
+"""One derivative, in the forms that torch needs: for a registered operator, an eager call, and `torch.func`."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -94,8 +95,10 @@ class Autograd:
             self.save(ctx, arguments, output)
             return output
 
-        methods = {"forward": staticmethod(forward), "backward": staticmethod(self.differentiate)}
-        function: Any = type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
+        # Compiled autograd takes no bound method.
+        function = _function(
+            name, forward=forward, backward=lambda ctx, *gradients: self.differentiate(ctx, *gradients)
+        )
 
         def run(arguments: Arguments) -> Any:
             for tensor in arguments[: self.differentiable]:
@@ -107,3 +110,19 @@ class Autograd:
             return function.apply(*self.detach_constants(arguments))
 
         return run
+
+    def for_func_grad(self, name: str, registered: Callable[..., Any], prepare: Callable[..., Arguments]) -> Any:
+        """The registered operator with a gradient that `torch.func` accepts, as it does not the registered one."""
+        function = _function(
+            name,
+            forward=lambda *arguments: registered(*arguments),
+            setup_context=self.save,
+            backward=partial(self.differentiate, prepare=prepare),
+        )
+        function.generate_vmap_rule = True
+        return function.apply
+
+
+def _function(name: str, **methods: Callable[..., Any]) -> Any:
+    members = {key: staticmethod(method) for key, method in methods.items()}
+    return type(name.title().replace("_", ""), (torch.autograd.Function,), members)

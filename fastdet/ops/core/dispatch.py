@@ -18,7 +18,13 @@ from fastdet.backends import native
 from fastdet.backends.selection import Kernels, forced_backend, is_out_of_memory
 from fastdet.ops.core import checks
 from fastdet.ops.core.autograd import Arguments, Autograd, Gradient, in_forward_mode
-from fastdet.ops.core.tracing import is_exporting_onnx, is_plain_eager, quiet_tracer
+from fastdet.ops.core.tracing import (
+    is_exporting_onnx,
+    is_plain_eager,
+    is_under_func_grad,
+    never_compiled_alone,
+    quiet_tracer,
+)
 from fastdet.ops.core.vmap import Batched, vmap_rule
 
 _public: Any = torch.library.Library("fastdet", "DEF")  # type: ignore[no-untyped-call]
@@ -77,12 +83,15 @@ class Operator:
         self._run_eagerly = self.autograd.around(self.name, self._run_kernel)
         backward = partial(self.autograd.differentiate, prepare=prepare)
         torch.library.register_autograd(self.registered, backward, setup_context=self.autograd.save, lib=_public)
+        self._run_under_func_grad = self.autograd.for_func_grad(self.name, self.registered, prepare)
 
+    @never_compiled_alone
     def call(self, *arguments: Any) -> Any:
         if is_plain_eager(arguments):
             return self._run_eagerly(self.prepare(*arguments))
         return self._call_registered(arguments)
 
+    @never_compiled_alone
     def call_prepared(self, *arguments: Any) -> Any:
         """The same for a backward pass, whose arguments need no second check."""
         return self._run_eagerly(arguments) if is_plain_eager(arguments) else self._call_registered(arguments)
@@ -104,9 +113,13 @@ class Operator:
             with quiet_tracer():
                 arguments = self.prepare(*arguments)
             return getattr(import_module(f"{self.family}.{self.onnx}"), self.name)(*arguments)
-        return self.registered(*(self.autograd.detach_constants(arguments) if self.autograd else arguments))
+        if not self.autograd:
+            return self.registered(*arguments)
+        run = self._run_under_func_grad if is_under_func_grad() else self.registered
+        return run(*self.autograd.detach_constants(arguments))
 
     @torch.no_grad()
+    @never_compiled_alone
     def _run_registered(self, *arguments: Any) -> Any:
         if self.autograd and in_forward_mode():
             raise NotImplementedError(f"fastdet's {self.name} has no forward-mode derivative (jvp)")

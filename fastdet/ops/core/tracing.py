@@ -6,7 +6,7 @@ No tracer is named here. The test lists what plain eager looks like, so one that
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,6 +16,9 @@ from torch.overrides import has_torch_function
 # TorchScript compiles only the branch that this guards.
 is_scripting: Callable[[], bool] = torch.jit.is_scripting  # type: ignore[attr-defined]
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_functorch: Any = torch._C._functorch
 _PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, float, int, bool, str, type(None)})
 
 # A tracer, transform or mode works by adding its dispatch key to the thread's set, of which torch has no public view.
@@ -38,6 +41,25 @@ def has_values(tensor: Tensor) -> bool:
         and not _active_keys().raw_repr() & _OTHER_KEYS
         and getattr(type(tensor), "__torch_dispatch__", None) is Tensor.__torch_dispatch__
     )
+
+
+def is_under_func_grad() -> bool:
+    """Whether `torch.func.grad`, `vjp` or `jacrev` is at work, perhaps with other transforms inside it."""
+    if is_compiling():
+        return False
+    return any(level.key() == _functorch.TransformType.Grad for level in _functorch.get_interpreter_stack() or ())
+
+
+def never_compiled_alone(function: Function) -> Function:
+    """Where `torch.compile` breaks its graph to run this function, it leaves all that the function calls alone.
+
+    Otherwise it would compile the pieces of a kernel's Python, and change their rounding. `torch.compiler.disable`
+    would also stop it from tracing through the function, slow every call, and import the compiler.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 def is_exporting_onnx() -> bool:
