@@ -1,6 +1,7 @@
 """The `fastdet` command. Each subcommand imports what it needs when it runs, so `--help` never waits for torch."""
 
 import io
+import logging
 import os
 import sys
 import warnings
@@ -51,6 +52,8 @@ def main(arguments: list[str] | None = None) -> None:
     # We report a bad file ourselves, by name; these libraries would add lines that do not say which.
     os.environ.setdefault("OPENCV_LOG_LEVEL", "SILENT")
     os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
+    for name in ("tifffile", "PIL.TiffImagePlugin"):
+        logging.getLogger(name).disabled = True
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A name that the terminal cannot show is no failure.
     try:

@@ -1,3 +1,5 @@
+import warnings
+
 import cv2
 import numpy as np
 import pytest
@@ -6,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import ExifTags, Image
 
-from fastdet.data import read_image
+from fastdet.data import DatasetError, read_image
 from fastdet.data.images.contrast import own_range, shared_range, to_8_bits
-from fastdet.data.images.decoding import read_pages
+from fastdet.data.images.decoding import inspect_image, measure_pixel_range, read_pages
 from fastdet.pixel_format import PixelFormat
 
 RAMP = np.linspace(0, 1, 64 * 32).reshape(32, 64)
@@ -101,3 +103,52 @@ def test_16_bit_tiff_stacks_as_scientific_tools_write_them(tmp_path, options, pl
     np.testing.assert_array_equal(
         list(read_pages(str(tmp_path / "a.tif"), PixelFormat((0, 4095)))), stack[..., :3] >> 4
     )
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_small_spot_stands_out_from_a_noisy_background(tmp_path, sign):
+    values = np.random.default_rng(0).integers(5000, 5040, (256, 256)).astype(np.uint16)
+    values[10:14, 10:14] = 5000 + sign * 3000
+    levels = read_image(save(tmp_path / "a.png", values))[..., 0].astype(int)
+    assert np.abs(levels[20:] - levels[11, 11]).min() > 150
+    assert np.ptp(levels[20:]) > 64
+
+
+def test_unsigned_32_bit_values_do_not_wrap(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", (RAMP * 4e9).astype(np.uint32))
+    np.testing.assert_allclose(read_image(tmp_path / "a.tif")[..., 0], 255 * RAMP, atol=1.5)
+
+
+@pytest.mark.parametrize("depth", [np.uint8, np.uint16, np.int16])
+@pytest.mark.parametrize("planes", ["contig", "separate"])
+@pytest.mark.parametrize("bands", [3, 4, 8])
+def test_a_tiff_of_grey_bands_as_gdal_writes_it_gives_the_first_three(tmp_path, depth, planes, bands):
+    top = 255 if depth == np.uint8 else 4095
+    page = np.rint(np.dstack([COLOURS, *[RAMP] * 5])[..., :bands] * top).astype(depth)
+    stack, path = np.stack([page, page[::-1]]), str(tmp_path / "a.tif")
+    stored = stack if planes == "contig" else stack.transpose(0, 3, 1, 2)
+    tifffile.imwrite(path, stored, photometric="minisblack", planarconfig=planes, compression="zlib")
+    np.testing.assert_allclose(list(read_pages(path)), stack[..., :3] * (255 / top), atol=1.5)
+    assert inspect_image(path, decode=True)[:2] == (64, 32)
+    assert measure_pixel_range([path]) == (None if depth == np.uint8 else (0, 4095))
+
+
+def test_a_multiband_tiff_that_cannot_be_used_is_named_with_the_cause(tmp_path):
+    path = tmp_path / "a.tif"
+    tifffile.imwrite(path, COLOURS.astype(np.float32), photometric="rgb")
+    with pytest.raises(DatasetError, match=r"a\.tif.*floating-point"):
+        read_image(path)
+    tifffile.imwrite(path, (COLOURS * 99).astype(np.uint16), photometric="minisblack", planarconfig="contig")
+    whole = path.read_bytes()
+    for length in (4, 8, 30, 100, len(whole) // 2):
+        path.write_bytes(whole[:length])
+        with warnings.catch_warnings(action="ignore"), pytest.raises(DatasetError, match=r"a\.tif: is not a readable"):
+            inspect_image(str(path), decode=True)
+
+
+def test_a_cut_multiband_stack_does_not_pass_for_a_shorter_one(tmp_path):
+    path, stack = tmp_path / "a.tif", np.stack([COLOURS * 4095] * 3).astype(np.uint16)
+    tifffile.imwrite(path, stack, photometric="minisblack", planarconfig="contig")
+    path.write_bytes(path.read_bytes()[: stack.nbytes // 2])
+    with pytest.raises(DatasetError, match="cut short"):
+        list(read_pages(str(path)))

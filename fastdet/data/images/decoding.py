@@ -1,12 +1,11 @@
 """Decoding and resizing images: one policy for training, evaluation and prediction.
 
 An image is what a viewer shows: upright by its EXIF tag, 8-bit RGB, transparent parts on white. Pillow reads headers
-and every format but JPEG and 16-bit colour, which it would cut to 8 bits.
+and every format but JPEG, 16-bit colour, which it would cut to 8 bits, and multiband TIFF.
 """
 
 import os
 import struct
-import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO, NamedTuple
@@ -15,11 +14,12 @@ import cv2
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageFile, TiffImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, TiffImagePlugin, UnidentifiedImageError
 
 from fastdet.data.files import open_within
 from fastdet.data.images.contrast import Range, own_range, shared_range, to_8_bits
 from fastdet.data.images.jpeg import END_MARKER, DamagedJpegError, decode_jpeg
+from fastdet.data.images.multiband import FLOATING_POINT, TIFF_MAGICS, MultibandTiff, read_bands
 from fastdet.data.problems import DatasetError
 from fastdet.pixel_format import DEFAULT_PIXEL_FORMAT, FULL_16_BITS, PixelFormat
 
@@ -34,6 +34,7 @@ _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")
 _JPEG = ("JPEG", "MPO")  # the further pictures of an MPO are previews and depth maps
 _END_MARKS = {"JPEG": END_MARKER, "MPO": END_MARKER, "PNG": b"IEND\xaeB`\x82"}
 _TIFF_SUBFILE_TYPE, _TIFF_PREVIEW_OR_MASK = 254, 0b101
+_SIGNED = 2  # a TIFF's sample format
 _PILLOW_ERRORS = (OSError, SyntaxError, ValueError, EOFError, TypeError, LookupError, RuntimeError, struct.error)
 
 
@@ -140,10 +141,10 @@ def resize_image(image: Pixels, size: int | tuple[int, int]) -> Pixels:
 
 
 @contextmanager
-def _open_image(path: str) -> Iterator[tuple[BinaryIO, ImageFile.ImageFile]]:
+def _open_image(path: str) -> Iterator[tuple[BinaryIO, Image.Image]]:
     with open_within(path, MAX_IMAGE_BYTES) as file:
         try:
-            image = Image.open(file, formats=_FORMATS)
+            image = _identify(file)
             _check_size_and_mode(path, image)
             yield file, image
         except Image.DecompressionBombError as error:
@@ -157,11 +158,31 @@ def _open_image(path: str) -> Iterator[tuple[BinaryIO, ImageFile.ImageFile]]:
             raise DatasetError.in_file(path, f"is not a readable image: {error}") from error
 
 
+def _identify(file: BinaryIO) -> Image.Image:
+    try:
+        image = Image.open(file, formats=_FORMATS)
+    except UnidentifiedImageError:
+        file.seek(0)
+        if file.read(4) not in TIFF_MAGICS:
+            raise
+        return MultibandTiff(file)
+    # Pillow takes grey bands that are stored one after another for a single one, and then fails on the second.
+    is_grey = isinstance(image, TiffImagePlugin.TiffImageFile) and len(image.getbands()) == 1
+    return MultibandTiff(file) if is_grey and _is_planar(image) else image
+
+
+def _is_planar(image: Image.Image) -> bool:
+    tags = getattr(image, "tag_v2", {})
+    return bool(
+        tags.get(TiffImagePlugin.PLANAR_CONFIGURATION) == 2 and tags.get(TiffImagePlugin.SAMPLESPERPIXEL, 1) > 1
+    )
+
+
 def _check_size_and_mode(path: str, image: Image.Image) -> None:
     if image.width * image.height > MAX_IMAGE_PIXELS:
         raise DatasetError.in_file(path, _TOO_LARGE)
     if image.mode == "F":
-        raise DatasetError.in_file(path, "has floating-point pixels; save it with 8 or 16 bits")
+        raise DatasetError.in_file(path, FLOATING_POINT)
 
 
 def _pages(image: Image.Image) -> list[int]:
@@ -210,16 +231,18 @@ def _upright(orientation: Orientation, pixels: Pixels) -> Pixels:
 def _try_pixels(file: BinaryIO, image: Image.Image) -> str | None:
     """Raises if they cannot be decoded, and else returns any defect."""
     if image.format not in _JPEG:
-        image.load()
+        image.bands() if isinstance(image, MultibandTiff) else image.load()
         return None
     file.seek(0)
     return decode_jpeg(file.read(), is_cmyk=image.mode == "CMYK", check_only=True).defect
 
 
-def _decode(file: BinaryIO, image: ImageFile.ImageFile, pixel_format: PixelFormat) -> Pixels:
+def _decode(file: BinaryIO, image: Image.Image, pixel_format: PixelFormat) -> Pixels:
     if image.format in _JPEG:
         file.seek(0)
         return decode_jpeg(file.read(), is_cmyk=image.mode == "CMYK").pixels
+    if isinstance(image, MultibandTiff):
+        return to_rgb(image.bands(), pixel_format.range)
     # Pillow keeps a colour's high byte, which is all that the full range asks for.
     if pixel_format.range == FULL_16_BITS or (values := _deep_values(file, image)) is None:
         return convert_image(image, pixel_format)
@@ -227,37 +250,32 @@ def _decode(file: BinaryIO, image: ImageFile.ImageFile, pixel_format: PixelForma
     return to_rgb(values, pixel_format.range, has_alpha=has_alpha)
 
 
-def _deep_values(file: BinaryIO, image: ImageFile.ImageFile) -> NDArray[Any] | None:
+def _deep_values(file: BinaryIO, image: Image.Image) -> NDArray[Any] | None:
     """`[H, W, C]` of an image with more than 8 bits to a channel, else None."""
+    if isinstance(image, MultibandTiff):
+        return None if (bands := image.bands()).dtype == np.uint8 else bands
     if image.mode.startswith("I"):
-        return np.asarray(image)[..., None]
+        values = np.asarray(image)[..., None]
+        is_unsigned = isinstance(image, TiffImagePlugin.TiffImageFile) and _SIGNED not in image.tag_v2.get(
+            TiffImagePlugin.SAMPLEFORMAT, ()
+        )
+        return values.view(np.uint32) if is_unsigned and values.dtype == np.int32 else values  # Pillow has only signed
     if image.mode not in ("RGB", "RGBA") or not _has_16_bit_colours(image):
         return None
     page = image.tell()
-    if isinstance(image, TiffImagePlugin.TiffImageFile) and image.tag_v2.get(TiffImagePlugin.PLANAR_CONFIGURATION) == 2:
-        return _read_planes(file, page, _EXIF_ORIENTATIONS.get(image.tag_v2.get(ExifTags.Base.Orientation, 1)))
+    if _is_planar(image):  # which OpenCV would scramble
+        orientation = _EXIF_ORIENTATIONS.get(image.getexif().get(ExifTags.Base.Orientation, 1), Orientation())
+        return _upright(orientation, np.ascontiguousarray(read_bands(file, page)[..., :4]))
     _, pages = cv2.imdecodemulti(np.memmap(file, mode="r"), cv2.IMREAD_UNCHANGED, range=(page, page + 1))
     if not pages:
         raise ValueError("its 16-bit pixels cannot be decoded")
     return np.asarray(cv2.cvtColor(pages[0], cv2.COLOR_BGRA2RGBA if pages[0].shape[2] == 4 else cv2.COLOR_BGR2RGB))
 
 
-def _read_planes(file: BinaryIO, page: int, orientation: Orientation | None) -> NDArray[Any]:
-    """A TIFF that stores one band after another, which OpenCV would scramble."""
-    import tifffile
-
-    file.seek(0)
-    try:
-        planes = tifffile.imread(file, key=page)
-    except (ImportError, zlib.error) as error:  # for LZW it names the package that it needs
-        raise ValueError(error) from error
-    return _upright(orientation or Orientation(), np.ascontiguousarray(planes[:4].transpose(1, 2, 0)))
-
-
-def _has_16_bit_colours(image: ImageFile.ImageFile) -> bool:
+def _has_16_bit_colours(image: Image.Image) -> bool:
     if isinstance(image, TiffImagePlugin.TiffImageFile):
         return bool(np.max(image.tag_v2.get(TiffImagePlugin.BITSPERSAMPLE, 1)) == 16)
-    arguments: Any = image.tile[0].args if image.tile else None
+    arguments: Any = tiles[0].args if (tiles := getattr(image, "tile", None)) else None
     if image.format == "PPM":  # the raw mode, and the highest value unless that is 255
         return isinstance(arguments, tuple) and arguments[-1] > 255
     return image.format == "PNG" and ";16" in str(arguments)
