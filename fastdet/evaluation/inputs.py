@@ -49,11 +49,11 @@ def as_truths(fields: Mapping[str, Any], num_classes: int, where: str) -> Truths
     return Truths(boxes, labels, difficult | crowd, crowd, optional(boxes[:, 2] * boxes[:, 3], "area"))
 
 
-def check_units(found: Sequence[Found], truths: Sequence[Truths]) -> None:
+def check_units(found: Sequence[Found], truths: Sequence[Truths], *, found_in_pixels: bool) -> None:
     """Refuse boxes in 0..1 beside boxes in pixels, which would score 0 however good they are."""
     reaches = {"detections": _typical_reach(found), "truths": _typical_reach(truths)}
     for (name, own), (other_name, other) in itertools.permutations(reaches.items()):
-        if 0 < own <= _MOST_AS_FRACTION and other >= _LEAST_IN_PIXELS:
+        if (name == "truths" or not found_in_pixels) and 0 < own <= _MOST_AS_FRACTION and other >= _LEAST_IN_PIXELS:
             raise FastdetError(
                 f"The {name}' boxes are in 0..1, but the {other_name}' are in pixels. Multiply x by each image's width "
                 "and y by its height; `fastdet.prediction.to_pixels` does that for a model's detections."

@@ -107,8 +107,8 @@ def score_detections(
         )
     found = [as_found(_fields(image), len(names), f"detections[{index}]") for index, image in enumerate(detections)]
     wanted = [as_truths(_fields(image), len(names), f"truths[{index}]") for index, image in enumerate(truths)]
-    if any(isinstance(image, Mapping) for image in detections):  # a predictor's results are in pixels for sure
-        check_units(found, wanted)
+    # A predictor's results are in pixels for sure.
+    check_units(found, wanted, found_in_pixels=not any(isinstance(image, Mapping) for image in detections))
 
     objects = np.bincount(np.concatenate([image.labels[~image.ignore] for image in wanted]), minlength=len(names))
     limit = detection_limit(wanted)

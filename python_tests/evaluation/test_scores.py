@@ -11,6 +11,7 @@ import torch
 
 from fastdet.errors import FastdetError
 from fastdet.evaluation import score_detections
+from fastdet.prediction import Prediction
 
 A, B, FAR = [0, 0, 10, 10], [20, 20, 30, 30], [70, 70, 80, 80]
 
@@ -223,3 +224,10 @@ for count in (2, 30):
 def test_scoring_holds_one_images_overlaps_at_a_time():
     few, many = map(int, subprocess.check_output([sys.executable, "-c", MEMORY_SCRIPT]).split())
     assert (many - few) >> 10 < 100  # MB; each image's matrix has 8
+
+
+def test_a_predictors_results_against_truths_in_fractions_are_refused():
+    boxes, scores, labels = torch.tensor([B], dtype=torch.float32), torch.ones(1), torch.zeros(1, dtype=torch.int64)
+    prediction = Prediction(boxes, scores, labels, ["cat"], (100, 100), None, None, capped=False, best_score=1.0)
+    with pytest.raises(FastdetError, match=r"truths' boxes are in 0\.\.1"):
+        score_detections([prediction], [truths([0.2, 0.2, 0.3, 0.3])], ["cat"])
