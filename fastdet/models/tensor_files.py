@@ -4,9 +4,11 @@ import argparse
 import json
 import pickle
 from collections.abc import Mapping
-from pathlib import Path
+from pathlib import Path, PurePath
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
@@ -18,6 +20,15 @@ from fastdet.files import atomic_write
 
 FORMAT_VERSION = 2
 _METADATA_KEY = "fastdet"
+# Training scripts save their arguments and best score beside the weights. These types only hold values.
+_PLAIN_VALUES: list[Any] = [
+    argparse.Namespace,
+    SimpleNamespace,
+    *((PurePath, f"pathlib{part}.{system}Path") for part in ("", "._local") for system in ("Posix", "Windows")),
+    *((np.float64().__reduce__()[0], f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")),
+    np.dtype,
+    *(type(np.dtype(name)) for name in ("float32", "float64", "int32", "int64")),
+]
 
 
 class TensorFile(NamedTuple):
@@ -110,8 +121,7 @@ def _read_safetensors(path: Path, header_only: bool) -> TensorFile:
 
 def _read_checkpoint(path: Path) -> dict[str, Tensor]:
     try:
-        # Training scripts save their arguments beside the weights. A Namespace only holds values.
-        allowed: list[Any] = [] if argparse.Namespace in get_safe_globals() else [argparse.Namespace]
+        allowed = [kind for kind in _PLAIN_VALUES if kind not in get_safe_globals()]  # leaves the user's own in place
         with path.open("rb") as file, safe_globals(allowed):  # given a path, torch would go by the suffix
             content = torch.load(file, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:

@@ -1,5 +1,7 @@
 import json
+from argparse import Namespace
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -191,3 +193,11 @@ def test_a_model_opens_whose_backbone_drops_a_large_classifier(tmp_path, monkeyp
     save_model(model, tmp_path / "model.safetensors")
     monkeypatch.setattr(model_file, "weight_limit", lambda _: weight_limit(0))
     assert_close(load_model(tmp_path).state_dict(), model.state_dict())
+
+
+def test_a_checkpoint_may_hold_a_scripts_arguments_and_scores(tmp_path):
+    extras = {"args": Namespace(out=tmp_path), "config": SimpleNamespace(rate=0.1), "best": np.float64(0.7)}
+    torch.save({"model": {"weight": torch.ones(2)}, **extras}, tmp_path / "checkpoint.pth")
+    before = set(torch.serialization.get_safe_globals())
+    assert_close(read_tensors(tmp_path / "checkpoint.pth").tensors, {"weight": torch.ones(2)})
+    assert set(torch.serialization.get_safe_globals()) == before
