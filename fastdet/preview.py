@@ -12,6 +12,7 @@ from fastdet.data import DatasetError, DetectionDataset, Split
 from fastdet.drawing import draw_boxes, save_picture, tile
 from fastdet.errors import FastdetError
 from fastdet.models import SSD300, YOLOv1
+from fastdet.training.capacity import unrepresentable_boxes
 from fastdet.training.recipes import AUGMENTATIONS
 
 _SAMPLE_SIDE = 400
@@ -38,15 +39,10 @@ def count_unrepresentable(
     if model not in _CAUSES:
         raise FastdetError(f"model must be one of {', '.join(_CAUSES)}; got {model!r}")
     boxes = torch.from_numpy(split.normalized_boxes[~split.ignore])
-    if model == "ssd300":
-        ssd = SSD300(1, backbone or "vgg16")
-        ssd.fit_priors(boxes)
-        count = ssd.unrepresentable(boxes[None], torch.zeros(1, len(boxes), dtype=torch.int64))
-    else:
-        yolo = YOLOv1(1, "tiny", grid_size=grid_size)  # only the grid matters
-        per_image = torch.split(boxes, np.bincount(split.image_indices[~split.ignore], minlength=1).tolist())
-        count = sum(yolo.unrepresentable(own[None], torch.zeros(1, len(own), dtype=torch.int64)) for own in per_image)
-    return Unrepresentable(model, count, len(boxes))
+    detector = SSD300(1, backbone or "vgg16") if model == "ssd300" else YOLOv1(1, "tiny", grid_size=grid_size)
+    if isinstance(detector, SSD300):
+        detector.fit_priors(boxes)
+    return Unrepresentable(model, unrepresentable_boxes(detector, split), len(boxes))
 
 
 def draw_samples(

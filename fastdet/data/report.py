@@ -11,6 +11,7 @@ from fastdet.data.reading import read_despite_errors
 from fastdet.data.records import Split
 from fastdet.data.splits.division import LabelledImages
 from fastdet.data.totals import Totals
+from fastdet.wording import counted
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class DatasetReport:
     def __str__(self) -> str:
         lines = (
             [
-                f"Layout: {self.layout.upper()}, {len(self.classes):,} classes",
+                f"Layout: {self.layout.upper()}, {counted(len(self.classes), 'class')}",
                 "",
                 *self._table(),
                 "",

@@ -13,17 +13,19 @@ _MENTIONED_SHARE = 0.01
 _FATAL_SHARE = 0.5
 
 
+def unrepresentable_boxes(model: Detector, split: Split) -> int:
+    boxes = torch.from_numpy(split.normalized_boxes[~split.ignore])
+    per_image = torch.from_numpy(split.image_indices[~split.ignore]).bincount(minlength=1).tolist()
+    groups = torch.split(boxes, per_image) if isinstance(model, YOLOv1) else [boxes]  # only there do boxes compete
+    return sum(
+        model.unrepresentable(own[None], torch.zeros(1, len(own), dtype=torch.int64)) for own in groups if len(own)
+    )
+
+
 def check_capacity(model: Detector, train: Split, reporter: Reporter) -> None:
     """Say how many boxes the model cannot represent. YOLOv1 drops those, so it is refused if they are the most."""
     sample = evenly_spread(train, _SAMPLED_IMAGES)
-    boxes = torch.from_numpy(sample.normalized_boxes[~sample.ignore])
-    per_image = torch.split(
-        boxes, torch.from_numpy(sample.image_indices[~sample.ignore]).bincount(minlength=1).tolist()
-    )
-    lost = sum(
-        model.unrepresentable(own[None], torch.zeros(1, len(own), dtype=torch.int64)) for own in per_image if len(own)
-    )
-    share = lost / max(len(boxes), 1)
+    share = unrepresentable_boxes(model, sample) / max(int((~sample.ignore).sum()), 1)
     if share < _MENTIONED_SHARE:
         return
     if not isinstance(model, YOLOv1):

@@ -70,8 +70,9 @@ class RunFolder:
             name: value for name, value in asdict(asked).items() if name in given and value != getattr(saved, name)
         }
         if fixed := [name for name in changes if name not in _OF_THIS_CALL + _CHANGEABLE]:
-            differences = ", ".join(
-                f"{option_with_value(name, getattr(saved, name))} (not {changes[name]})" for name in fixed
+            differences = "; ".join(
+                f"{option_with_value(name, getattr(saved, name))}, not {option_with_value(name, changes[name])}"
+                for name in fixed
             )
             raise FastdetError(f"Cannot resume with other settings: the run has {differences}")
         if "epochs" in changes or "minutes" in changes:

@@ -92,7 +92,7 @@ def test_a_finished_run_stays_or_is_extended(train, run):
 
 def test_resuming_refuses_other_settings_or_data(train, run, tmp_path):
     train(epochs=1)
-    with pytest.raises(FastdetError, match=r"batch_size=4 \(not 2\)"):
+    with pytest.raises(FastdetError, match=r"batch_size=4, not batch_size=2"):
         train(resume=True, batch_size=2)
     with pytest.raises(FastdetError, match="other data"):
         train(resume=True, data=write_squares(tmp_path / "more", train=11))
@@ -197,7 +197,7 @@ def test_an_epoch_that_the_time_cut_short_is_called_so(train, clock, tmp_path, c
 
 def test_a_setting_given_at_its_default_counts_as_given(train, run):
     train(epochs=1, seed=5, precision="float32")
-    with pytest.raises(FastdetError, match=r"seed=5 \(not 0\)"):
+    with pytest.raises(FastdetError, match=r"seed=5, not seed=0"):
         train(resume=True, seed=0)
     train(resume=True, epochs=2, precision="auto")
     saved = json.loads((run / "settings.json").read_text())["settings"]
