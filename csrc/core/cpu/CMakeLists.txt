@@ -1,11 +1,13 @@
 # The kernels are built once for each instruction set. instruction_sets.h checks for the same features at run time.
 file(GLOB kernel_sources CONFIGURE_DEPENDS "${FASTDET_FAMILIES}/cpu*.cpp")
 list(APPEND kernel_sources anchor_index.cpp ordering.cpp)
-# On x86, GCC interleaves independent chains of arithmetic only when asked. The elementwise driver lays them out for it.
-if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
-  set_source_files_properties("${PROJECT_SOURCE_DIR}/csrc/ops/focal/cpu_dense.cpp"
-                              PROPERTIES COMPILE_OPTIONS "-fschedule-insns;-fsched-pressure")
-endif()
+# On x86, GCC interleaves independent chains of arithmetic only when asked, which a file does with this comment.
+foreach(source IN LISTS kernel_sources)
+  file(STRINGS "${source}" request REGEX "^// Built with instruction scheduling")
+  if(request AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    set_source_files_properties("${source}" PROPERTIES COMPILE_OPTIONS "-fschedule-insns;-fsched-pressure")
+  endif()
+endforeach()
 set(avx2_flags -mavx2 -mbmi -mbmi2)
 set(avx512_flags ${avx2_flags} -mavx512f -mavx512dq -mavx512bw -mavx512vl -mprefer-vector-width=512)
 set(instruction_sets baseline)

@@ -9,6 +9,9 @@ namespace fastdet::FASTDET_ISA {
 // The most rows in a block. With channels first, each class is then a run of 4 kB.
 constexpr int64_t kBlockRows = 1024;
 
+// A logit's term is one long chain of dependent steps, so this many vectors are computed side by side.
+constexpr int kInterleaved = 4;
+
 // Gives each row a lane and each tile of rows a state, which starts at 0. Takes the classes in order, with
 // `state = step(state, logits, first row, column)`. `tile` has room for a vector of each class.
 template <class T, class S, class State, class Step>
@@ -19,20 +22,35 @@ FASTDET_INLINE void fold_classes(Strided<const S, 2> logits, int64_t count, int6
   fill(states, in_columns, State());
   for (int64_t column = 0; column < classes && in_columns > 0; ++column) {
     const S* run = &logits[0][column];
-    for (int64_t index = 0, row = 0; index < in_columns; ++index, row += kLanes<T>) {
-      __builtin_prefetch(run + (column + 1 < classes ? logits.strides[1] : 0) + row);
-      states[index] = step(states[index], load_as<T>(run + row), row, column);
+    const S* next = run + (column + 1 < classes ? logits.strides[1] : 0);
+    const auto stepped = [&](int64_t index) FASTDET_LAMBDA {
+      const int64_t row = index * kLanes<T>;
+      __builtin_prefetch(next + row);
+      return step(states[index], load_as<T>(run + row), row, column);
+    };
+    int64_t index = 0;
+    for (; index + kInterleaved <= in_columns; index += kInterleaved) {
+      State together[kInterleaved];
+#pragma GCC unroll 8
+      for (int part = 0; part < kInterleaved; ++part) together[part] = stepped(index + part);
+#pragma GCC unroll 8
+      for (int part = 0; part < kInterleaved; ++part) states[index + part] = together[part];
     }
+    for (; index < in_columns; ++index) states[index] = stepped(index);
   }
   for (int64_t row = in_columns * kLanes<T>; row < count; row += kLanes<T>) {
     consecutive_rows<T>(logits, row, count).read(classes, tile);
     // Memory would otherwise idle during the arithmetic.
     const S* ahead = logits[at_most(row + kTilesAhead * kLanes<T>, count - 1)].data;
     State state = State();
-    for (int64_t column = 0; column < classes; ++column) {
-      __builtin_prefetch(ahead + column * kLanes<T>);
-      state = step(state, tile[column], row, column);
+    int64_t column = 0;
+    for (; column + kInterleaved <= classes; column += kInterleaved) {
+#pragma GCC unroll 8
+      for (int part = 0; part < kInterleaved; ++part) __builtin_prefetch(ahead + (column + part) * kLanes<T>);
+#pragma GCC unroll 8
+      for (int part = 0; part < kInterleaved; ++part) state = step(state, tile[column + part], row, column + part);
     }
+    for (; column < classes; ++column) state = step(state, tile[column], row, column);
     states[row / kLanes<T>] = state;
   }
 }
@@ -67,6 +85,16 @@ template <class T, class S, class Function>
 FASTDET_INLINE void map_run(Strided<const S, 1> values, int64_t count, S* output, Function function) {
   int64_t first = 0;
   if (values.strides[0] == 1 && count >= kLanes<T>) {
+    for (; first + kInterleaved * kLanes<T> <= count; first += kInterleaved * kLanes<T>) {
+      Lanes<T> results[kInterleaved];
+#pragma GCC unroll 8
+      for (int part = 0; part < kInterleaved; ++part) {
+        const int64_t start = first + part * kLanes<T>;
+        results[part] = function(load_as<T>(values.data + start), start);
+      }
+#pragma GCC unroll 8
+      for (int part = 0; part < kInterleaved; ++part) store_as(output + first + part * kLanes<T>, results[part]);
+    }
     for (; first < count; first += kLanes<T>) {
       const int64_t start = at_most(first, count - kLanes<T>);  // the last vector overlaps the one before
       store_as(output + start, function(load_as<T>(values.data + start), start));

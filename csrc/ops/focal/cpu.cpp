@@ -3,6 +3,8 @@
 // The forward pass gives each anchor a lane and adds up its classes in order, so neither the layout nor the width of a
 // vector changes a bit. The backward pass has no sums. It runs through memory as if every target were 0, and then
 // corrects the few anchors that are not background while they are still in the cache.
+//
+// Built with instruction scheduling.
 #include "core/cpu/class_logits.h"
 #include "ops/focal/problem.h"
 

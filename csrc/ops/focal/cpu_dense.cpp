@@ -1,4 +1,6 @@
 #include "core/cpu/elementwise.h"
+//
+// Built with instruction scheduling.
 #include "ops/focal/dense.h"
 
 FASTDET_ELEMENTWISE_KERNELS(SquareFocalLoss)

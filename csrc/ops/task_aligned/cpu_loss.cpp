@@ -3,6 +3,8 @@
 // The backward pass works alike: it writes a block of rows as background, then its positives while it is in the cache.
 //
 // Blocks and images are each summed by one thread, and then in order, so the thread count changes no bit.
+//
+// Built with instruction scheduling.
 #include "core/cpu/class_logits.h"
 #include "ops/task_aligned/cpu.h"
 #include "ops/task_aligned/regression.h"
