@@ -118,6 +118,15 @@ def test_a_trace_takes_other_sizes_and_dtypes(name):
     assert_same(example.step(tensors, traced(example)), example.step(tensors))
 
 
+@pytest.mark.parametrize("setting", ["max_detections", "score_threshold"])
+def test_a_trace_refuses_a_setting_that_it_would_freeze(setting):
+    def detect(boxes, scores):
+        return fastdet.ops.multiclass_nms(boxes, scores, **{setting: boxes.shape[1]})
+
+    with pytest.raises(TypeError, match=f"{setting} must be a Python number in a trace"):
+        torch.jit.trace(detect, Example("multiclass_nms").tensors[:2])
+
+
 @each_operator
 def test_a_tracer_sees_only_registered_operators(name):
     seen = []

@@ -139,6 +139,11 @@ def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _converted(name: str, value: Any, convert: Callable[[Any], Any], wanted: str) -> Any:
     """A scalar from NumPy or torch as a Python one. `float` would also take text, and both would take a bool."""
+    if isinstance(value, Tensor) and torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+        raise TypeError(
+            f"{name} must be a Python number in a trace, which would keep this tensor's or size's first value for "
+            "every input. If that is intended, convert it with int() or float()"
+        )
     try:
         if not isinstance(value, (bool, str, bytes)):
             return convert(value)
