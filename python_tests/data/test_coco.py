@@ -224,3 +224,10 @@ def test_a_set_of_only_crowds_names_the_cause(read, document, flag, cause):
         annotation[flag] = 1
     with pytest.raises(DatasetError, match=f"has no boxes to train on: .*{cause}"):
         read(document).for_training()
+
+
+@pytest.mark.parametrize("name", ["val.json", "annotations/instances_val2017_results.json"])
+@pytest.mark.parametrize("rows", [[], [{"image_id": 0, "category_id": 3, "bbox": [1, 2, 3, 4], "score": 0.5}]])
+def test_a_detectors_results_are_no_labels(tmp_path, name, rows):
+    write_json(write_coco(tmp_path) / name, rows)
+    assert scenes_of(read_dataset(tmp_path)) == SCENES

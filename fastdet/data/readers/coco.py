@@ -25,6 +25,7 @@ from fastdet.data.splits.names import exact_split, split_rank
 MAX_JSON_BYTES = 2 << 30
 
 _KEYS = re.compile(rb'\A[^\[{]*\{.*?"(images|annotations)"\s*:\s*\[', re.DOTALL)
+_RESULTS = re.compile(rb'\A\s*\[\s*(\]|\{[^{}]*"(score|segmentation)")')  # a detector's, often named after their split
 _OTHER_TASKS = ("captions", "image_info", "labels_", "panoptic", "person_keypoints", "stuff")
 
 
@@ -74,8 +75,10 @@ def find(tree: FileTree) -> list[str]:
         for file in files
         if not (folder_of(file) in with_instances and stem(file).startswith(_OTHER_TASKS))
         and (
-            re.match("instances|_annotations.coco", stem(file))
-            or exact_split(stem(file))
+            (
+                (re.match("instances|_annotations.coco", stem(file)) or exact_split(stem(file)))
+                and not starts_like(file, _RESULTS)
+            )
             or starts_like(file, _KEYS, 16 << 20)
         )
     ]
