@@ -12,6 +12,8 @@ from fastdet.data.readers.assembly import build_records
 from fastdet.data.readers.formats import read_source
 from fastdet.data.splits.division import LabelledImages
 
+UNREADABLE_SHARE = 0.01  # more point to a deeper fault, such as an unfinished download
+
 
 def read_dataset(
     path: str | os.PathLike[str],
@@ -20,6 +22,7 @@ def read_dataset(
     train_split: str | None = None,
     seed: int = 0,
     skip_missing: bool = False,
+    keep_unreadable: bool = False,
 ) -> LabelledImages:
     """Read a data set, and check its images and boxes.
 
@@ -29,18 +32,25 @@ def read_dataset(
         train_split: The split to train on, instead of the usual choice.
         seed: Chooses the images that are held out when there is no validation split.
         skip_missing: Report and leave out images that a COCO, CVAT or CSV file lists but that are not there.
+        keep_unreadable: Only report unreadable images, if they are at most 1%. They stay in their splits, with a size
+            of 0 and no boxes, and loading one raises.
 
     Raises:
         DatasetError: Lists every broken file with its cause.
     """
-    dataset, problems = read_despite_errors(path, format, train_split, seed, skip_missing)
+    dataset, problems = read_despite_errors(path, format, train_split, seed, skip_missing, keep_unreadable)
     if dataset is None or any(problem.fatal for problem in problems):
         raise DatasetError.listing([problem for problem in problems if problem.fatal])
     return dataset
 
 
 def read_despite_errors(
-    path: str | os.PathLike[str], format: str | None, train_split: str | None, seed: int, skip_missing: bool = False
+    path: str | os.PathLike[str],
+    format: str | None,
+    train_split: str | None,
+    seed: int,
+    skip_missing: bool,
+    keep_unreadable: bool,
 ) -> tuple[LabelledImages | None, tuple[Problem, ...]]:
     """As much of a data set as can be read, which is fit only for counting if any problem is fatal."""
     location, was_collecting = os.path.abspath(os.path.expanduser(path)), gc.isenabled()
@@ -58,6 +68,9 @@ def read_despite_errors(
     if not draft.images and (errors := tuple(problem for problem in draft.problems if problem.fatal)):
         return None, errors
     images, class_of_label, boxes_left_out = build_records(draft, source.tree)
+    unreadable = {images.paths[index] for index in np.flatnonzero(images.widths == 0).tolist()}
+    if keep_unreadable and len(unreadable) <= UNREADABLE_SHARE * len(images):
+        draft.problems = [replace(own, fatal=False) if own.file in unreadable else own for own in draft.problems]
     totals = account(source, images, boxes_left_out)
     problems = tuple(dict.fromkeys(draft.problems))
     if not len(images):

@@ -78,8 +78,8 @@ class DatasetReport:
 def check_dataset(
     path: str | os.PathLike[str], *, format: str | None = None, train_split: str | None = None, seed: int = 0
 ) -> DatasetReport:
-    """Read a data set as `read_dataset` does, but list its broken files in the report instead of raising."""
-    dataset, problems = read_despite_errors(path, format, train_split, seed)
+    """Read a data set as training does, but list its broken files in the report instead of raising."""
+    dataset, problems = read_despite_errors(path, format, train_split, seed, skip_missing=False, keep_unreadable=True)
     if dataset is None:
         return DatasetReport(None, (), {}, problems, None, None, None)
     intact, note = not any(problem.fatal for problem in problems), None
@@ -89,9 +89,12 @@ def check_dataset(
             problems += tuple(_untrained_classes(dataset, train))
         except DatasetError as error:
             problems += error.problems
+    splits = {
+        name: split.subset(np.flatnonzero(split.widths)) if intact else split for name, split in dataset.splits.items()
+    }
     errors_first = tuple(sorted(problems, key=lambda problem: not problem.fatal))
     return DatasetReport(
-        dataset.layout, dataset.classes, dataset.splits, errors_first, dataset if intact else None, dataset.totals, note
+        dataset.layout, dataset.classes, splits, errors_first, dataset if intact else None, dataset.totals, note
     )
 
 

@@ -3,12 +3,14 @@
 import os
 import sys
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from tqdm import tqdm
 
-from fastdet.data import DatasetError, LabelledImages, Split, read_dataset
+from fastdet.data import DatasetError, LabelledImages, Split, read_dataset, read_image
 from fastdet.data.splits.names import exact_split
 from fastdet.errors import FastdetError
 from fastdet.evaluation.held_out import image_keys, same_images
@@ -48,6 +50,8 @@ def evaluate(
     if truths.ignore.all():
         raise FastdetError(f"The {split} split of {data} has no objects to score")
 
+    for index in np.flatnonzero(truths.widths == 0).tolist():
+        read_image(truths.paths[index])  # raises now, and not after all the images before it
     if max_detections is None:
         predictor.max_detections = max(predictor.max_detections, max_detections_for(truths))
     # As frames, so that a file with several pages gives its first alone, which is the one that has labels.
@@ -88,13 +92,13 @@ def _with_note(images: Split, note: str, dataset: LabelledImages) -> Split:
 
 def _read_as_in_training(data: str | os.PathLike[str], format: str | None, notes: dict[str, Any]) -> LabelledImages:
     """With another format, seed or training split, the held-out images would be ones that the model has learnt from."""
-    seed = notes.get("seed", 0)
+    read = partial(read_dataset, data, format=format, seed=notes.get("seed", 0), keep_unreadable=True)
     try:
-        dataset = read_dataset(data, format=format, seed=seed, train_split=notes.get("train_split"))
+        dataset = read(train_split=notes.get("train_split"))
     except DatasetError:
         raise
     except FastdetError:  # another data set, which lacks the run's training split
-        dataset = read_dataset(data, format=format, seed=seed)
+        dataset = read()
     if format is None and notes.get("format") in dataset.formats[1:]:
         return _read_as_in_training(data, notes["format"], notes)
     return dataset

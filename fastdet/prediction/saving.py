@@ -129,7 +129,7 @@ def _coco_writer(
     if ids_from is None:
         return lambda prediction: coco_rows(prediction, str(prediction.path), classes)
     known: dict[Path, tuple[CocoId, list[CocoId | None]]] = {}
-    for split in read_dataset(ids_from, format=format).splits.values():
+    for split in read_dataset(ids_from, format=format, keep_unreadable=True).splits.values():
         category_ids = category_ids_of(split, classes)
         known |= {record.path.resolve(): (record.image_id, category_ids) for record in split}
     if strangers := [file for file in images if file.resolve() not in known]:

@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Mapping
 
+from fastdet.data.reading import UNREADABLE_SHARE
 from fastdet.errors import FastdetError
 from fastdet.training.distributed import ProcessGroup
 from fastdet.training.reporter import Reporter
@@ -17,7 +18,7 @@ class TooManyBadImagesError(FastdetError):
 
 def most_bad_images(images: int) -> int:
     """How many of a split's images may be left out: 1%, or in a small one up to 5, but no more than a tenth."""
-    return min(max(images // 100, 5), math.ceil(images / 10))
+    return min(max(int(UNREADABLE_SHARE * images), 5), math.ceil(images / 10))
 
 
 class BadImages:

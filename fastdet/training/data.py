@@ -46,6 +46,7 @@ def read_run_data(
         train_split=settings.train_split,
         seed=settings.seed,
         skip_missing=resumed is not None,
+        keep_unreadable=True,
     )
     earlier: dict[str, Any] = {}
     if resumed is not None:  # it has its own record, and the weights may be gone

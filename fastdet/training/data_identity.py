@@ -1,6 +1,7 @@
 """Whether a data set is the one that a run was saved with, so that its scores still compare.
 
-The set may move, its training labels may be corrected, and a few images, such as damaged ones, may be removed.
+The set may move, its training labels may be corrected, and a few images, such as damaged ones, may be removed
+or mended.
 """
 
 import hashlib
@@ -20,11 +21,15 @@ from fastdet.data.files import name_key
 from fastdet.models.tensor_files import TensorFile
 
 _MOST_REMOVED_SHARE = 0.1
+_UNKNOWN = b"/"  # the objects of an image that cannot be read
 
 
 def identity(train: Split, val: Split) -> dict[str, Tensor]:
     """For the state file, a hash per image: of its name, and for a validation image of its objects too."""
-    objects = (np.column_stack([own.labels, own.ignore, np.rint(own.boxes)]).astype("<i8").tobytes() for own in val)
+    objects = (
+        np.column_stack([own.labels, own.ignore, np.rint(own.boxes)]).astype("<i8").tobytes() if own.width else _UNKNOWN
+        for own in val
+    )
     return {
         "data/train": _hashes(map(os.fsencode, _names(train))),
         "data/val": _hashes(os.fsencode(name) + own for name, own in zip(_names(val), objects, strict=True)),
@@ -39,9 +44,12 @@ def difference(state: TensorFile, train: Split, val: Split) -> str | None:
         if not 0 <= saved - count <= math.ceil(_MOST_REMOVED_SHARE * saved):
             return f"the run had {saved_counts} training and validation images, and this set has {counts}"
     if description["format_version"] == 1:  # it has at most one hash of everything, which says nothing of a part
-        is_same = counts != saved_counts or description.get("fingerprint") in (None, _format_1_hash(train, val))
+        is_part = counts != saved_counts or not val.widths.all()
+        is_same = is_part or description.get("fingerprint") in (None, _format_1_hash(train, val))
     else:
-        now = identity(train, val)
+        unknown = _hashes(os.fsencode(name) + _UNKNOWN for name in _names(val))
+        was_unreadable = torch.isin(unknown, state.tensors["data/val"]).numpy()
+        now = identity(train, val.subset(np.flatnonzero((val.widths > 0) & ~was_unreadable)))
         is_same = all(Counter(now[part].tolist()) <= Counter(state.tensors[part].tolist()) for part in now)
     return None if is_same else "the images' names or splits, or the validation images' objects, are not the run's"
 

@@ -3,6 +3,7 @@ import shutil
 import pytest
 
 import fastdet
+from fastdet.data import check_dataset, read_dataset
 from fastdet.errors import FastdetError
 from fastdet.training.bad_images import most_bad_images
 from python_tests.colour_detector import save_coco_split
@@ -93,3 +94,29 @@ def test_a_run_resumes_without_an_image_that_its_coco_file_still_lists(train, tm
     assert len(train(data=data, resume=True, epochs=2).history) == 2
     with pytest.raises(FastdetError, match=r"5\.png"):
         train(tmp_path / "new", data, epochs=1)
+
+
+@pytest.mark.parametrize("split", ["train", "val"])
+def test_one_image_in_a_hundred_may_be_unreadable_from_the_start(train, run, tmp_path, split):
+    data, other = write_squares(tmp_path / "data", train=80, val=20), {"train": "val", "val": "train"}[split]
+    bad = data / split / "3.png"
+    whole = bad.read_bytes()
+    bad.write_bytes(whole[:300])
+    report = check_dataset(data)
+    assert (report.trainable, sum(map(len, report.splits.values())), report.totals.images.used) == (True, 99, 99)
+    assert [problem.file for problem in report.problems] == [str(bad)]
+
+    (message,) = train(data=data, epochs=1, batch_size=40).left_out
+    assert message.startswith(str(bad))
+    assert fastdet.evaluate(run, data, other).images == len(report.splits[other])
+    with pytest.raises(FastdetError, match=r"3\.png"):
+        fastdet.evaluate(run, data, split)
+    with pytest.raises(FastdetError, match=r"3\.png"):
+        read_dataset(data)
+
+    bad.write_bytes(whole)
+    assert not train(data=data, epochs=2, batch_size=40, resume=True).left_out
+    (data / split / "4.png").write_bytes(b"")
+    assert len(train(data=data, epochs=3, batch_size=40, resume=True).left_out) == 1
+    bad.write_bytes(b"")
+    assert not check_dataset(data).trainable
