@@ -2,6 +2,7 @@
 
 import gc
 import os
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -23,6 +24,7 @@ def read_dataset(
     seed: int = 0,
     skip_missing: bool = False,
     keep_unreadable: bool = False,
+    known_classes: Iterable[str] = (),
 ) -> LabelledImages:
     """Read a data set, and check its images and boxes.
 
@@ -34,11 +36,14 @@ def read_dataset(
         skip_missing: Report and leave out images that a COCO, CVAT or CSV file lists but that are not there.
         keep_unreadable: Only report unreadable images, if they are at most 1%. They stay in their splits, with a size
             of 0 and no boxes, and loading one raises.
+        known_classes: A model's. Those that differ only in case stay apart, as if the set declared them.
 
     Raises:
         DatasetError: Lists every broken file with its cause.
     """
-    dataset, problems = read_despite_errors(path, format, train_split, seed, skip_missing, keep_unreadable)
+    dataset, problems = read_despite_errors(
+        path, format, train_split, seed, skip_missing, keep_unreadable, known_classes
+    )
     if dataset is None or any(problem.fatal for problem in problems):
         raise DatasetError.listing([problem for problem in problems if problem.fatal])
     return dataset
@@ -51,6 +56,7 @@ def read_despite_errors(
     seed: int,
     skip_missing: bool,
     keep_unreadable: bool,
+    known_classes: Iterable[str] = (),
 ) -> tuple[LabelledImages | None, tuple[Problem, ...]]:
     """As much of a data set as can be read, which is fit only for counting if any problem is fatal."""
     location, was_collecting = os.path.abspath(os.path.expanduser(path)), gc.isenabled()
@@ -63,6 +69,7 @@ def read_despite_errors(
         if was_collecting:
             gc.enable()
     draft = source.draft
+    draft.classes.keep_apart(known_classes)
     if skip_missing:
         draft.problems = [replace(own, fatal=False) if isinstance(own, MissingImage) else own for own in draft.problems]
     if not draft.images and (errors := tuple(problem for problem in draft.problems if problem.fatal)):

@@ -45,7 +45,9 @@ def evaluate(
     """
     predictor = Predictor(run, min_score=min_score, max_detections=max_detections, **options)
     notes = read_notes(run)
-    images = _choose_split(_read_as_in_training(data, format, notes), split, notes.get("held_out", []))
+    images = _choose_split(
+        _read_as_in_training(data, format, notes, predictor.classes), split, notes.get("held_out", [])
+    )
     truths = images.with_classes(predictor.classes)
     if truths.ignore.all():
         raise FastdetError(f"The {split} split of {data} has no objects to score")
@@ -90,9 +92,13 @@ def _with_note(images: Split, note: str, dataset: LabelledImages) -> Split:
     return images
 
 
-def _read_as_in_training(data: str | os.PathLike[str], format: str | None, notes: dict[str, Any]) -> LabelledImages:
+def _read_as_in_training(
+    data: str | os.PathLike[str], format: str | None, notes: dict[str, Any], classes: list[str]
+) -> LabelledImages:
     """With another format, seed or training split, the held-out images would be ones that the model has learnt from."""
-    read = partial(read_dataset, data, format=format, seed=notes.get("seed", 0), keep_unreadable=True)
+    read = partial(
+        read_dataset, data, format=format, seed=notes.get("seed", 0), keep_unreadable=True, known_classes=classes
+    )
     try:
         dataset = read(train_split=notes.get("train_split"))
     except DatasetError:
@@ -100,5 +106,5 @@ def _read_as_in_training(data: str | os.PathLike[str], format: str | None, notes
     except FastdetError:  # another data set, which lacks the run's training split
         dataset = read()
     if format is None and notes.get("format") in dataset.formats[1:]:
-        return _read_as_in_training(data, notes["format"], notes)
+        return _read_as_in_training(data, notes["format"], notes, classes)
     return dataset

@@ -63,8 +63,16 @@ def load_model(path: str | os.PathLike[str], *, priors: PriorLayout | Mapping[st
 
 def read_notes(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The notes saved with a model. Training leaves its scores there, and how it divided the images."""
-    description = read_tensors(_model_path(Path(path)), header_only=True).description
-    return dict((description or {}).get("notes", {}))
+    return dict(_read_header(path).get("notes", {}))
+
+
+def read_classes(path: str | os.PathLike[str]) -> list[str]:
+    """A model's class names, without loading it. Other programs' files have none."""
+    return list(map(str, _read_header(path).get("classes", ())))
+
+
+def _read_header(path: str | os.PathLike[str]) -> dict[str, Any]:
+    return read_tensors(_model_path(Path(path)), header_only=True).description or {}
 
 
 def _model_path(path: Path) -> Path:

@@ -1,14 +1,15 @@
 """A run's training and validation images."""
 
 import os
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from fastdet.data import Split, read_dataset
+from fastdet.data import Split, read_class_names, read_dataset
 from fastdet.data.readers.assembly import REPEATED
 from fastdet.evaluation.held_out import image_keys, same_images, unseen_images
-from fastdet.models.model_file import read_notes
+from fastdet.models.model_file import read_classes, read_notes
 from fastdet.models.tensor_files import TensorFile
 from fastdet.training.data_identity import difference
 from fastdet.training.reporter import Reporter
@@ -47,6 +48,7 @@ def read_run_data(
         seed=settings.seed,
         skip_missing=resumed is not None,
         keep_unreadable=True,
+        known_classes=_known_classes(settings, resumed),
     )
     earlier: dict[str, Any] = {}
     if resumed is not None:  # it has its own record, and the weights may be gone
@@ -78,3 +80,11 @@ def read_run_data(
         reporter.say(f"Note: {settings.weights} has learnt from the validation images, so AP will read too high.")
     trained_on = sorted({*trained_on, *image_keys(train)})[:_MAX_TRAINED_KEYS]
     return RunData(train, val, {"held_out": held_out, "trained_on": trained_on})
+
+
+def _known_classes(settings: Settings, resumed: TensorFile | None) -> Sequence[str]:
+    if resumed is not None:
+        return list((resumed.description or {})["model"]["classes"])
+    if settings.classes is not None:
+        return read_class_names(settings.classes)
+    return () if settings.weights is None else read_classes(settings.weights)

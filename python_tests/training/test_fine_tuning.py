@@ -7,6 +7,7 @@ import pytest
 import fastdet
 from fastdet.data import read_dataset
 from fastdet.training import loop
+from python_tests.data.writers import CAT, DOG, KITTEN, write_one
 from python_tests.training.small import write_squares
 
 
@@ -87,3 +88,12 @@ def test_a_set_with_no_unseen_image_says_that_its_score_is_too_high(train, tmp_p
     remove(data, divisions[0][1])
     train(tmp_path / "3", data, epochs=1, weights=tmp_path / "1", progress=True)
     assert "AP will read too high" in capsys.readouterr().err
+
+
+def test_classes_that_differ_in_case_stay_apart_where_only_the_model_declares_them(train, run, tmp_path):
+    data = write_one(tmp_path / "chess", [("K", DOG[1]), ("k", CAT[1]), ("k", KITTEN[1])])
+    (tmp_path / "classes.yaml").write_text("classes: [k, K]")
+    assert train(data=data, classes=tmp_path / "classes.yaml", epochs=1).classes == ["k", "K"]
+    assert {name: row.objects for name, row in fastdet.evaluate(run, data).per_class.items()} == {"k": 2, "K": 1}
+    assert len(fastdet.train(data, run, resume=True, epochs=2, progress=False).history) == 2
+    assert fastdet.train(data, tmp_path / "tuned", weights=run, epochs=1, progress=False).classes == ["K", "k"]
