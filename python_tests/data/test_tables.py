@@ -61,3 +61,17 @@ def test_an_image_without_rows_is_background_only_in_roboflows_export(tmp_path):
 def test_broken_tables_name_their_cause(read, content, cause):
     with pytest.raises(DatasetError, match=rf"boxes\.csv{cause}"):
         read(content)
+
+
+def test_numbers_under_other_titles_are_not_taken_for_corners(read):
+    with pytest.raises(DatasetError, match="has no header with the columns filename, class, xmin"):
+        read("image,x,y,w,h,label\na.jpg,8,4,16,16,dog\n")
+    assert scenes_of(read("image,y1,x1,y2,x2,label\na.jpg,4,8,20,24,dog\n")) == {"all": {"a": [DOG]}}
+
+
+def test_difficult_rows_are_ignored_and_a_detectors_table_is_no_labels(read, tmp_path):
+    header = "filename,class,xmin,ymin,xmax,ymax"
+    write(tmp_path / "a_run.csv", f"{header},score\na.jpg,dog,1,1,9,9,0.3\n")
+    dataset = read(f"{header},difficult\na.jpg,dog,8,4,24,20,0\na.jpg,cat,32,8,64,32,True\n")
+    assert (scenes_of(dataset), dataset.split("all").ignore.tolist()) == ({"all": {"a": [DOG, CAT]}}, [False, True])
+    assert dataset.totals.label_files.left_out == {"has scores, so it holds a detector's results": 1}

@@ -187,3 +187,15 @@ def test_an_undeclared_encoding_is_named_as_the_cause(tmp_path):
     write(write_one(tmp_path, []) / "a.xml", voc_xml([("狗", DOG[1])]).encode("gbk"))
     with pytest.raises(DatasetError, match=r"a\.xml:3: is not UTF-8"):
         read_dataset(tmp_path)
+
+
+def test_boxes_outside_any_object_do_not_pass_for_background(tmp_path):
+    write_one(tmp_path, [voc_object(*DOG).replace("object>", "item>")])
+    with pytest.raises(DatasetError, match=r"a\.xml: has boxes, but not inside <object>"):
+        read_dataset(tmp_path)
+
+
+def test_a_set_of_only_unreadable_pictures_says_so(tmp_path):
+    (write_one(tmp_path, [DOG]) / "a.jpg").rename(tmp_path / "a.heic")
+    with pytest.raises(DatasetError, match=r"only pictures that cannot be read, such as .*a\.heic"):
+        read_dataset(tmp_path)

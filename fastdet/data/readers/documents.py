@@ -54,3 +54,7 @@ def parse_xml(file: str, limit: int, root_tag: str, kind: str) -> tuple[etree._E
 
 # A tag without its namespace and case. It is cached, since it runs for every element.
 plain_tag: Callable[[object], str] = lru_cache(lambda tag: str(tag).rpartition("}")[2].lower())
+
+
+def is_true(flag: str) -> bool:
+    return flag.lower() in ("1", "1.0", "true", "yes")

@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastdet.data.files import FileTree, folder_of, loose_stem, suffix
+from fastdet.data.files import OTHER_PICTURE_SUFFIXES, FileTree, folder_of, loose_stem, suffix
 from fastdet.data.problems import DatasetError
 from fastdet.data.readers import coco, cvat, labelme, tables, voc, yolo
 from fastdet.data.readers.draft import Draft
 from fastdet.data.readers.yolo_description import Description, find_descriptions
 from fastdet.errors import FastdetError
+from fastdet.wording import counted
 
 Read = Callable[[Sequence[str], FileTree, Draft], None]
 
@@ -62,6 +63,9 @@ def read_source(path: str, format: str | None) -> Source:
 
 def _read_folder(tree: FileTree, format: str | None) -> Source:
     """The first format that labels every image in which any format has a box."""
+    if not tree.images and (others := tree.files(*OTHER_PICTURE_SUFFIXES)) and not find_descriptions(tree):
+        cause = f"has only pictures that cannot be read, such as {others[0]}; convert them to JPEG or PNG"
+        raise DatasetError.in_file(tree.root, cause)
     found = {name: files for name, (find, _) in _READERS.items() if (files := find(tree))}
     drafts = []
     for draft in _drafts(tree, found, format):
@@ -69,7 +73,7 @@ def _read_folder(tree: FileTree, format: str | None) -> Source:
         if sum(image.label_file is not None for image in draft.images) == len(tree.images):
             break  # No other can know more.
     if not drafts:
-        cause = f"has {len(tree.images):,} images, but no {f'{format} labels' if format else _NAMES} for them"
+        cause = f"has {counted(len(tree.images), 'image')}, but no {f'{format} labels' if format else _NAMES} for them"
         advice = "has no images; pass the folder that holds both the images and their labels"
         raise DatasetError.in_file(tree.root, cause if tree.images else advice)
     drafts = [own for own in drafts if own.images or any(problem.fatal for problem in own.problems)] or drafts[:1]

@@ -21,6 +21,7 @@ from fastdet.data.files import (
     suffix,
 )
 from fastdet.data.problems import DatasetError, excerpt
+from fastdet.data.readers.documents import is_true
 from fastdet.data.readers.draft import Draft
 from fastdet.data.readers.listings import ListedImage, Listing, add_listings
 from fastdet.data.readers.lists import images_under
@@ -35,13 +36,16 @@ _TITLES = {
     "filename": ("filename", "image", "imagename", "imagepath", "imageid", "file", "filepath", "path"),
     "class": ("class", "classname", "label", "labelname", "category"),
     "split": ("split", "subset", "set"),
-    **{name: (name,) for name in (*_CORNERS, "width", "height")},
+    **{name: (name, short) for name, short in zip(_CORNERS, ("x1", "y1", "x2", "y2"), strict=True)},
+    **{name: (name,) for name in ("width", "height", "difficult")},
 }
 _NEEDED = ("filename", "class", *_CORNERS)
 _WITHOUT_HEADER = ("filename", *_CORNERS, "class")
 _MARKS = re.compile(
-    rb'\bx[_ ]?min\b|\.(jpe?g|png|bmp|gif|tiff?|webp)"?(\s*[,;\t]\s*"?-?[\d.]+"?){4}\s*[,;\t]', re.IGNORECASE
+    rb'\bx[_ ]?min\b|\bx1\W+y1\b|\.(jpe?g|png|bmp|gif|tiff?|webp)"?(\s*[,;\t]\s*"?-?[\d.]+"?){4}\s*[,;\t]',
+    re.IGNORECASE,
 )
+_SCORE_COLUMN = re.compile(rb"\A[^\r\n]*\b(score|conf|confidence)\b", re.IGNORECASE)
 _MAX_TITLE_LINES = 20
 
 
@@ -49,6 +53,7 @@ class _Row(NamedTuple):
     line: int
     name: str
     box: list[float]
+    difficult: bool
 
 
 def find(tree: FileTree) -> list[str]:
@@ -58,7 +63,9 @@ def find(tree: FileTree) -> list[str]:
 
 def read(files: Sequence[str], tree: FileTree, draft: Draft) -> None:
     parsed = []
-    for file in files:
+    labels = [file for file in files if not starts_like(file, _SCORE_COLUMN)] or files
+    draft.leave_out(set(files) - set(labels), "has scores, so it holds a detector's results")
+    for file in labels:
         with draft.collecting_errors():
             images, rows, splits = _parse(file, draft)
             if os.path.basename(file) == "_annotations.csv" and images:
@@ -68,7 +75,7 @@ def read(files: Sequence[str], tree: FileTree, draft: Draft) -> None:
     for listing, rows in sorted(parsed, key=lambda item: split_rank(item[0].split)):
         for image, position in zip(listing.images, listing.positions, strict=True):
             for row in rows.get(image.file_name, ()):
-                draft.add_object(position, row.box, draft.classes.label(row.name), row.line)
+                draft.add_object(position, row.box, draft.classes.label(row.name), row.line, row.difficult)
 
 
 def _by_split(file: str, images: list[ListedImage], splits: dict[str, set[str]]) -> list[Listing]:
@@ -114,7 +121,8 @@ def _parse(file: str, draft: Draft) -> tuple[list[ListedImage], dict[str, list[_
             if split := cells.get("split"):
                 splits.setdefault(name, set()).add(split)
             if cells["class"]:
-                rows[name].append(_Row(line, cells["class"], [_number(cells, corner) for corner in _CORNERS]))
+                box = [_number(cells, corner) for corner in _CORNERS]
+                rows[name].append(_Row(line, cells["class"], box, is_true(cells.get("difficult", ""))))
             elif any(cells[corner] for corner in _CORNERS):  # A name alone is an image without objects.
                 raise ValueError("a row has a box, but no class")
         except ValueError as error:
@@ -144,6 +152,7 @@ def _records(file: str) -> Iterator[tuple[int, dict[str, str]]]:
 
 def _find_header(file: str, text: str) -> tuple[str, int, list[str]]:
     """The delimiter, the line where the table starts, and its header, which may be the implied one."""
+    titled = set()  # the delimiters by which an earlier line has a title for every column
     for number, line in enumerate(text[: 1 << 16].splitlines()[:_MAX_TITLE_LINES], 1):
         for delimiter in ",;\t|":
             cells = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
@@ -151,8 +160,11 @@ def _find_header(file: str, text: str) -> tuple[str, int, list[str]]:
                 if missing := [name for name in _NEEDED if name not in columns]:
                     raise DatasetError.in_file(file, f"has no column named `{missing[0]}`", number)
                 return delimiter, number, cells
-            if len(cells) == len(_WITHOUT_HEADER) and suffix(cells[0]) in IMAGE_SUFFIXES:
-                return delimiter, number, list(_WITHOUT_HEADER)
+            if len(cells) == len(_WITHOUT_HEADER) and delimiter not in titled:
+                if suffix(cells[0]) in IMAGE_SUFFIXES:
+                    return delimiter, number, list(_WITHOUT_HEADER)
+                if all(cells):  # Other titles, such as x, y, w and h, mean other numbers.
+                    titled.add(delimiter)
     raise DatasetError.in_file(file, f"has no header with the columns {', '.join(_NEEDED)}")
 
 

@@ -11,7 +11,7 @@ from lxml import etree
 
 from fastdet.data.files import MAX_ANNOTATION_BYTES, FileTree, loose_stem, starts_like
 from fastdet.data.problems import excerpt
-from fastdet.data.readers.documents import parse_xml, plain_tag
+from fastdet.data.readers.documents import is_true, parse_xml, plain_tag
 from fastdet.data.readers.draft import Draft, Size
 from fastdet.data.readers.lists import assign_splits
 from fastdet.data.readers.pairing import pair_by_stem, read_pairs
@@ -33,7 +33,10 @@ def read(files: Sequence[str], tree: FileTree, draft: Draft) -> None:
 
 def _read_file(draft: Draft, file: str, image: int) -> Size:
     root, skipped_lines = parse_xml(file, MAX_ANNOTATION_BYTES, "annotation", "Pascal VOC")
-    for element in root.iter("{*}object", "{*}Object"):
+    objects = list(root.iter("{*}object", "{*}Object", "{*}OBJECT"))
+    if not objects and any(plain_tag(element.tag) in ("bndbox", "xmin") for element in root.iter()):
+        draft.report(file, "has boxes, but not inside <object> as Pascal VOC has them", fatal=True)
+    for element in objects:
         if not len(element) and not (element.text or "").strip():
             continue  # Some tools mark an image without objects by `<object/>`.
         line = (element.sourceline or 0) + skipped_lines
@@ -77,4 +80,4 @@ def _read_object(element: etree._Element) -> tuple[str, list[float], bool]:
             if _text(attribute, "name") == "rotation" and (degrees := float(_text(attribute, "value"))):
                 x1, y1, x2, y2 = around_turned((box[0] - 1, box[1] - 1, box[2], box[3]), degrees)
                 box = [x1 + 1, y1 + 1, x2, y2]
-    return name, box, _text(children, "difficult").lower() in ("1", "1.0", "true", "yes")
+    return name, box, is_true(_text(children, "difficult"))
