@@ -12,7 +12,8 @@ class Example:
     """`call` is the spec's example at these sizes unless it is given. `tensors` are its tensors, on the device."""
 
     def __init__(self, name, device="cpu", sizes=None, call=None):
-        self.spec, self.operator = all_specs()[name], getattr(fastdet.ops, name)
+        self.spec = all_specs()[name]
+        self.operator = getattr(fastdet.ops, self.spec.form_of or name)
         self.call = call or self.spec.example(sizes or Sizes())
         leaves, self._structure = tree_flatten(tuple(self.call))
         self.tensors = [leaf.to(device) for leaf in leaves if isinstance(leaf, torch.Tensor)]

@@ -31,8 +31,10 @@ class Spec:
         example: A valid float32 call for `Sizes`, any of which may be 0 or large. Its values are fresh each time.
         random: A call with hostile values, from a `random_cases.Case`. It must agree with the reference.
         oracle: The result of an example in float64, by plain loops or another library.
+        form_of: The public function, if this is a second form of one. Its key in `SPECS` is then any other name.
         differentiable: How many of the first arguments take a gradient.
         twice_differentiable: Otherwise a second derivative must raise.
+        refuses_gradient: Its result is not a constant, yet asking for a first derivative must raise.
         exact: Every backend gives the same bits.
         fixed_shape: The result's shape does not depend on the values.
         scripts: It works in `torch.jit.script`.
@@ -46,8 +48,10 @@ class Spec:
     example: Callable[[Sizes], Call]
     random: Callable[[Any], Call]
     oracle: Callable[..., Any]
+    form_of: str | None = None
     differentiable: int = 0
     twice_differentiable: bool = False
+    refuses_gradient: bool = False
     exact: bool = False
     fixed_shape: bool = True
     scripts: bool = False

@@ -18,7 +18,7 @@ each_operator = pytest.mark.parametrize("name", operators())
 
 def test_every_operator_has_a_spec():
     functions = {name for name, value in vars(fastdet.ops).items() if callable(value) and name.islower()}
-    assert functions - {"pad_targets"} == set(operators())
+    assert functions - {"pad_targets"} == set(operators(form_of=False))
     assert {operator._opname for name in operators() for operator, _ in registered_calls(name)} == OPERATORS.keys()
 
 
@@ -121,7 +121,16 @@ def test_every_size_may_be_zero(ops, name):
         torch.testing.assert_close(example.step(), wanted, atol=1e-4, rtol=1e-5, equal_nan=True, check_device=False)
 
 
-@each_operator
+@pytest.mark.parametrize("name", operators(refuses_gradient=True))
+def test_asking_for_a_gradient_that_is_not_offered_raises(ops, name):
+    example = Example(name, ops.device)
+    for place, tensor in enumerate(example.tensors):
+        tensors = [*example.tensors[:place], tensor.clone().requires_grad_(), *example.tensors[place + 1 :]]
+        with pytest.raises(NotImplementedError, match="has no gradient"):
+            example.function(*tensors)[0].sum().backward()
+
+
+@pytest.mark.parametrize("name", operators(refuses_gradient=False))
 def test_constants_take_no_gradient(ops, name):
     example = Example(name, ops.device)
     count = example.spec.differentiable

@@ -293,6 +293,35 @@ template int64_t suppress(Strided<const float, 2>, Strided<const int64_t, 1>, ui
 template int64_t suppress(Strided<const double, 2>, Strided<const int64_t, 1>, uint32_t*, int64_t, OverlapLimit<double>,
                           int64_t);
 
+template <class T>
+void suppress_by_group(const Nms<T>& problem, int64_t cycles_per_box, DecideGroup<T> decide) {
+  const Buffer<uint32_t> ranked(problem.count);
+  const Buffer<uint8_t> survives(problem.count);
+  const int64_t count = rank_by_score(problem.scores, problem.count, ranked);
+  if (problem.groups.data && count > 0) {
+    const GroupedRanks grouped(problem.groups, ranked, count);
+    uint32_t* rows = grouped.ranks;
+    for (int64_t index = 0; index < count; ++index) rows[index] = ranked[rows[index]];
+    const int64_t cycles = cycles_per_box * divide_up(count, grouped.group_count);
+    parallel_for(grouped.group_count, cycles, [&](int64_t begin, int64_t end) {
+      for (const uint32_t* start = grouped.starts + begin; start < grouped.starts + end; ++start) {
+        if (start[1] > start[0]) decide(problem, rows + start[0], start[1] - start[0], survives);
+      }
+    });
+  } else if (count > 0) {
+    decide(problem, ranked, count, survives);
+  }
+  int64_t kept = 0;
+  for (int64_t rank = 0; rank < count; ++rank) {
+    problem.kept[kept] = ranked[rank];
+    kept += survives[ranked[rank]];
+  }
+  *problem.kept_count = kept;
+}
+
+template void suppress_by_group(const Nms<float>&, int64_t, DecideGroup<float>);
+template void suppress_by_group(const Nms<double>&, int64_t, DecideGroup<double>);
+
 }  // namespace fastdet::FASTDET_ISA
 
 FASTDET_COMPUTE_KERNELS(Nms)

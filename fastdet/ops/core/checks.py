@@ -56,11 +56,11 @@ def shape_with(name: str, tensor: Tensor, axes: tuple[str, ...], dtypes: Dtypes 
     return shape
 
 
-def box_shape(name: str, boxes: Tensor, axes: tuple[str, ...], dtypes: Dtypes = FLOATS) -> torch.Size:
-    """The shape of an array of boxes with these axes before its 4 columns; a first axis of "..." stands for any."""
+def box_shape(name: str, boxes: Tensor, axes: tuple[str, ...], dtypes: Dtypes = FLOATS, columns: int = 4) -> torch.Size:
+    """The shape of an array of boxes with these axes before its columns; a first axis of "..." stands for any."""
     shape = shape_of(name, boxes, dtypes)
-    if (len(shape) < len(axes) if axes[0] == "..." else len(shape) != len(axes) + 1) or shape[-1] != 4:
-        raise wrong_shape(name, shape, *axes, 4)
+    if (len(shape) < len(axes) if axes[0] == "..." else len(shape) != len(axes) + 1) or shape[-1] != columns:
+        raise wrong_shape(name, shape, *axes, columns)
     return shape
 
 

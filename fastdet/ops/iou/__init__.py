@@ -1,11 +1,13 @@
 """Intersection over union, and its variants, of all pairs."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
+from fastdet.ops import rotated
 from fastdet.ops.core import iou_variants
 from fastdet.ops.core.autograd import Gradient, in_forward_mode
 from fastdet.ops.core.checks import (
@@ -28,14 +30,15 @@ from fastdet.ops.iou import reference
 __all__ = ["box_iou", "complete_box_iou", "distance_box_iou", "generalized_box_iou"]
 
 
-def _prepare(boxes1: Tensor, boxes2: Tensor) -> tuple[Tensor, Tensor]:
+def _prepare(boxes1: Tensor, boxes2: Tensor, columns: int = 4) -> tuple[Tensor, Tensor]:
     try:
-        shape1 = box_shape("boxes1", boxes1, ("...", "N"), NUMBERS)
-        shape2 = box_shape("boxes2", boxes2, ("...", "M"), NUMBERS)
+        shape1 = box_shape("boxes1", boxes1, ("...", "N"), NUMBERS, columns)
+        shape2 = box_shape("boxes2", boxes2, ("...", "M"), NUMBERS, columns)
     except ValueError:
         if not (is_no_boxes(boxes1) or is_no_boxes(boxes2)):
             raise
-        return _prepare(*[boxes.reshape(0, 4) if is_no_boxes(boxes) else boxes for boxes in (boxes1, boxes2)])
+        boxes1, boxes2 = (boxes.reshape(0, columns) if is_no_boxes(boxes) else boxes for boxes in (boxes1, boxes2))
+        return _prepare(boxes1, boxes2, columns)
     check_device("boxes2", boxes2, boxes1)
     boxes1, boxes2 = promote(boxes1, boxes2)
     if (len(shape1) > 2 or len(shape2) > 2) and shape1[:-2] != shape2[:-2]:
@@ -87,41 +90,82 @@ _box_iou_backward = Operator(
 )
 
 
-def _checked_if_eager(boxes1: Tensor, boxes2: Tensor) -> tuple[Tensor, Tensor]:
+def _refuse_gradient(*_: Tensor) -> NoReturn:
+    raise NotImplementedError("box_iou of rotated boxes has no gradient: detach the boxes or the result")
+
+
+_rotated = Operator(
+    rotated.__name__,
+    "rotated_box_iou(Tensor boxes1, Tensor boxes2) -> Tensor",
+    partial(_prepare, columns=rotated.COLUMNS),
+    _fake,
+    Gradient(_refuse_gradient, arguments=2),
+    Batched(("boxes1", "boxes2"), any_rank=True),
+    onnx="onnx",
+)
+
+
+def _checked_if_eager(boxes1: Tensor, boxes2: Tensor, columns: int) -> tuple[Tensor, Tensor]:
     """Names a bad argument before its format is converted. A tracer would bake the checks in."""
-    return _prepare(boxes1, boxes2) if is_plain_eager(()) else (boxes1, boxes2)
+    return _prepare(boxes1, boxes2, columns) if is_plain_eager(()) else (boxes1, boxes2)
 
 
-def _to_corners(boxes: Tensor, other: Tensor, fmt: str) -> Tensor:
-    """In the compute dtype of both. TorchScript compiles this."""
+def _converted(boxes: Tensor, other: Tensor, fmt: str) -> Tensor:
+    """As `xyxy` or `cxcywhr`, in the compute dtype of both. TorchScript compiles this."""
     boxes = boxes.to(torch.promote_types(torch.promote_types(boxes.dtype, other.dtype), torch.float32))
     if fmt == "xywh":
         return torch.cat([boxes[..., :2], boxes[..., :2] + boxes[..., 2:]], dim=-1)
     if fmt == "cxcywh":
         return corners(boxes[..., :2], boxes[..., 2:])
-    raise ValueError(f"fmt must be 'xyxy', 'xywh' or 'cxcywh', got '{fmt}'")
+    return rotated.to_cxcywhr(boxes, fmt)
+
+
+def _columns_of(fmt: str) -> int:
+    if fmt in ("xywh", "cxcywh"):
+        return 4
+    if fmt in ("cxcywhr", "xywhr"):
+        return 5
+    if fmt == "xyxyxyxy":
+        return 8
+    raise ValueError(f"fmt must be 'xyxy', 'xywh', 'cxcywh', 'cxcywhr', 'xywhr' or 'xyxyxyxy', got '{fmt}'")
+
+
+def _rotated_iou(boxes1: Tensor, boxes2: Tensor) -> Tensor:
+    if is_scripting():
+        iou: Tensor = torch.ops.fastdet.rotated_box_iou(boxes1, boxes2)
+    else:
+        iou = _rotated.call(boxes1, boxes2)
+    return iou
 
 
 def box_iou(boxes1: Tensor, boxes2: Tensor, fmt: str = "xyxy") -> Tensor:
-    """The intersection over union of every pair of boxes. Differentiable twice.
+    """The intersection over union of every pair of boxes.
 
-    It is 0, never NaN, for a box that is empty, inverted or not finite.
+    It is 0, never NaN, for a box that is empty, inverted or not finite. For upright boxes it is differentiable twice.
+    For rotated ones it comes from the true shared area, and asking for its gradient raises.
 
     Args:
-        boxes1: `[...,N,4]`. Integers count as float32.
-        boxes2: `[...,M,4]`. The leading dimensions broadcast with those of `boxes1`.
-        fmt: `xyxy`, `xywh` or `cxcywh`.
+        boxes1: `[...,N,K]`. Integers count as float32.
+        boxes2: `[...,M,K]`. The leading dimensions broadcast with those of `boxes1`.
+        fmt: `xyxy`, `xywh` or `cxcywh` for upright boxes. For rotated ones `cxcywhr`, with any angle in degrees,
+            anticlockwise; `xywhr`, which turns about its first corner; or `xyxyxyxy`, a rectangle's corners in order.
 
     Returns:
         `[...,N,M]`.
 
     >>> box_iou(torch.tensor([[0.0, 0, 2, 2]]), torch.tensor([[1.0, 0, 2, 2], [5, 5, 5, 5]]))
     tensor([[0.5000, 0.0000]])
+    >>> box_iou(torch.tensor([[0.0, 0, 2, 2, 0]]), torch.tensor([[0.0, 0, 2, 2, 45], [0, 0, 2, 1, 90]]), "cxcywhr")
+    tensor([[0.7071, 0.5000]])
     """
     if fmt != "xyxy":
-        if not is_scripting():
-            boxes1, boxes2 = _checked_if_eager(boxes1, boxes2)
-        boxes1, boxes2 = _to_corners(boxes1, boxes2, fmt), _to_corners(boxes2, boxes1, fmt)
+        columns = _columns_of(fmt)
+        if fmt != "cxcywhr":
+            if not is_scripting():
+                boxes1, boxes2 = _checked_if_eager(boxes1, boxes2, columns)
+            boxes1, boxes2 = _converted(boxes1, boxes2, fmt), _converted(boxes2, boxes1, fmt)
+        if columns > 4:
+            return _rotated_iou(boxes1, boxes2)
     if is_scripting():
         iou: Tensor = torch.ops.fastdet.box_iou(boxes1, boxes2)
     else:

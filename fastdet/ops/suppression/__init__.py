@@ -1,11 +1,14 @@
 """Non-maximum suppression."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fastdet.ops import rotated
 from fastdet.ops.core.checks import (
+    FLOATS,
     MASKS,
     NUMBERS,
     box_shape,
@@ -32,13 +35,15 @@ def _as_integers(ids: Tensor) -> Tensor:
     return ids if ids.is_floating_point() else ids.long()
 
 
-def prepare_nms(boxes: Tensor, scores: Tensor, groups: Tensor | None, iou_threshold: float) -> tuple[Any, ...]:
+def prepare_nms(
+    boxes: Tensor, scores: Tensor, groups: Tensor | None, iou_threshold: float, columns: int = 4
+) -> tuple[Any, ...]:
     try:
-        shape = (box_shape("boxes", boxes, ("N",))[0],)
+        shape = (box_shape("boxes", boxes, ("N",), FLOATS, columns)[0],)
     except ValueError:
         if not is_no_boxes(boxes):
             raise
-        boxes, shape = boxes.reshape(0, 4), (0,)
+        boxes, shape = boxes.reshape(0, columns), (0,)
     check_beside("scores", scores, shape, boxes)
     if groups is not None:
         check_beside("idxs", groups, shape, boxes, _IDS)
@@ -58,6 +63,21 @@ _nms = Operator(
     _fake,
     onnx="onnx",
 )
+_rotated = Operator(
+    rotated.__name__,
+    "rotated_nms(Tensor boxes, Tensor scores, Tensor? groups, float iou_threshold) -> Tensor",
+    partial(prepare_nms, columns=rotated.COLUMNS),
+    _fake,
+    onnx="onnx",
+)
+
+
+def _scripted(boxes: Tensor, scores: Tensor, groups: Tensor | None, iou_threshold: float) -> Tensor:
+    if boxes.dim() == 2 and boxes.shape[1] == 5:
+        kept: Tensor = torch.ops.fastdet.rotated_nms(boxes, scores, groups, iou_threshold)
+    else:
+        kept = torch.ops.fastdet.nms(boxes, scores, groups, iou_threshold)
+    return kept
 
 
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
@@ -66,7 +86,7 @@ def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
     A row with a NaN score or a coordinate that is not finite is never kept and affects no other.
 
     Args:
-        boxes: `[N,4]`.
+        boxes: `[N,4]`, or `[N,5]` for rotated boxes: `cx, cy, w, h` and degrees, anticlockwise.
         scores: `[N]`.
         iou_threshold: A box goes when its IoU with a kept box is strictly above it.
 
@@ -75,11 +95,13 @@ def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
 
     >>> nms(torch.tensor([[0.0, 0, 9, 9], [1, 1, 9, 9], [20, 20, 30, 30]]), torch.tensor([0.5, 0.9, 0.7]), 0.5)
     tensor([1, 2])
+    >>> nms(torch.tensor([[0.0, 0, 9, 2, 45], [0, 0, 9, 2, 48], [0, 0, 9, 2, -45]]), torch.tensor([0.5, 0.9, 0.7]), 0.5)
+    tensor([1, 2])
     """
     if is_scripting():
-        kept: Tensor = torch.ops.fastdet.nms(boxes, scores, None, iou_threshold)
+        kept = _scripted(boxes, scores, None, iou_threshold)
     else:
-        kept = _nms.call(boxes, scores, None, iou_threshold)
+        kept = (_rotated if rotated.is_rotated(boxes) else _nms).call(boxes, scores, None, iou_threshold)
     return kept
 
 
@@ -87,7 +109,7 @@ def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: floa
     """`nms` within each group, such as a class.
 
     Args:
-        boxes: `[N,4]`.
+        boxes: `[N,4]`, or `[N,5]` for rotated boxes: `cx, cy, w, h` and degrees, anticlockwise.
         scores: `[N]`.
         idxs: `[N]`, of any numbers. Only boxes with equal ones suppress one another.
         iou_threshold: A box goes when its IoU with a kept box of its group is strictly above it.
@@ -99,9 +121,9 @@ def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: floa
     tensor([1, 2])
     """
     if is_scripting():
-        kept: Tensor = torch.ops.fastdet.nms(boxes, scores, idxs, iou_threshold)
+        kept = _scripted(boxes, scores, idxs, iou_threshold)
     elif isinstance(idxs, (Tensor, torch.fx.Proxy)):
-        kept = _nms.call(boxes, scores, idxs, iou_threshold)
+        kept = (_rotated if rotated.is_rotated(boxes) else _nms).call(boxes, scores, idxs, iou_threshold)
     else:
         raise wrong_type("idxs", idxs)
     return kept

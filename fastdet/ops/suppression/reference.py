@@ -49,11 +49,17 @@ def first_true(mask: Tensor, count: int) -> Tensor:
 
 
 def gather_boxes(boxes: Tensor, rows: Tensor) -> Tensor:
-    return boxes.gather(1, rows[:, :, None].expand(-1, -1, 4))
+    return boxes.gather(1, rows[:, :, None].expand(-1, -1, boxes.shape[2]))
 
 
-def nms(boxes: Tensor, scores: Tensor, groups: Tensor | None, iou_threshold: float) -> Tensor:
+def nms(
+    boxes: Tensor,
+    scores: Tensor,
+    groups: Tensor | None,
+    iou_threshold: float,
+    overlap: Callable[[Tensor, Tensor], Tensor] = paired_iou,
+) -> Tensor:
     order = scores.argsort(descending=True, stable=True)
     alive = (boxes.isfinite().all(1) & ~scores.isnan())[order]
     groups = torch.zeros_like(order) if groups is None else groups[order]
-    return order[suppress(boxes[order][None], groups[None], alive[None], iou_threshold, len(order))[0]]
+    return order[suppress(boxes[order][None], groups[None], alive[None], iou_threshold, len(order), overlap)[0]]

@@ -5,6 +5,9 @@ the boxes kept so far, and against itself, as a bit matrix. Then a single progra
 the survivors and appends them to the kept boxes. The host waits once, for the final count.
 """
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import torch
 import triton.language as tl
 from torch import Tensor
@@ -217,7 +220,22 @@ def _best_first(scores: Tensor, count: int) -> Tensor:
     return order
 
 
-def nms(boxes: Tensor, scores: Tensor, groups: Tensor | None, iou_threshold: float) -> Tensor:
+class Progress(NamedTuple):
+    """What comparing a chunk reads, and the workspace in which it leaves the bit matrix and the flags."""
+
+    boxes: Tensor
+    groups: Tensor | None
+    order: Tensor
+    kept_rows: Tensor
+    kept_boxes: Tensor
+    kept_groups: Tensor | None
+    workspace: Tensor
+
+
+def suppress_in_chunks(
+    boxes: Tensor, scores: Tensor, groups: Tensor | None, compare: Callable[[Progress, int, int], None]
+) -> Tensor:
+    """`compare` is also given each chunk's start and size."""
     count = scores.shape[0]
     # Every chunk would copy them anew.
     boxes, scores, groups = boxes.contiguous(), scores.contiguous(), None if groups is None else groups.contiguous()
@@ -227,12 +245,21 @@ def nms(boxes: Tensor, scores: Tensor, groups: Tensor | None, iou_threshold: flo
     kept_rows, kept_boxes = order.new_empty(count), boxes.new_empty((count, 4))
     kept_groups = None if groups is None else groups.new_empty(count)
     workspace = order.new_empty(KEPT_COUNT.value + 1, dtype=torch.int32)
-    compared = (boxes, groups, order, kept_boxes, kept_groups, workspace)
+    progress = Progress(boxes, groups, order, kept_rows, kept_boxes, kept_groups, workspace)
     resolved = (boxes, scores, groups, order, kept_rows, kept_boxes, kept_groups, workspace)
     for start in range(0, count, CHUNK.value):
         size = min(count - start, CHUNK.value)
-        splits = min(blocks(start, LEAST_SPLIT), MOST_SPLITS)
-        programs = blocks(size, SCREENED) * splits + blocks(size, WORD_BITS) * blocks(size, MATRIX_COLUMNS)
-        _compare_chunk(programs, compared, start, size, splits, iou_threshold)
+        compare(progress, start, size)
         _resolve_chunk(1, resolved, start, size)
     return kept_rows[: int(workspace[KEPT_COUNT.value])]
+
+
+def nms(boxes: Tensor, scores: Tensor, groups: Tensor | None, iou_threshold: float) -> Tensor:
+    def compare(progress: Progress, start: int, size: int) -> None:
+        boxes, groups, order, _, kept_boxes, kept_groups, workspace = progress
+        splits = min(blocks(start, LEAST_SPLIT), MOST_SPLITS)
+        programs = blocks(size, SCREENED) * splits + blocks(size, WORD_BITS) * blocks(size, MATRIX_COLUMNS)
+        tensors = (boxes, groups, order, kept_boxes, kept_groups, workspace)
+        _compare_chunk(programs, tensors, start, size, splits, iou_threshold)
+
+    return suppress_in_chunks(boxes, scores, groups, compare)
