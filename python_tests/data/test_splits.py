@@ -80,7 +80,7 @@ def test_trainval_is_not_counted_twice_but_can_be_asked_for(read):
 
 def test_overlaps_and_stale_entries_are_reported(read):
     dataset = read({"train": range(30), "test": range(28, 32), "val": [29], "extra": []})
-    assert "1 images of `test` are also in `val`" in causes(dataset)
+    assert "1 image of `test` is also in `val`" in causes(dataset)
     assert "extra.txt: lists no images" in causes(dataset)
     assert "2 images of `train` are also in `test`" in causes(dataset)
     assert "test.txt:3: no annotated image matches '30' and 1 more" in causes(dataset)
@@ -175,6 +175,7 @@ def test_a_folder_is_a_split_only_beside_other_splits(tmp_path, folders, sizes):
     [
         (["bus", "car", "train"], "train"),
         (["vehicles/train", "animals/cat"], "vehicles/train"),
+        (["lab/beaker", "lab/flask", "covid/test"], "covid/test"),
         (["photos", "test_photos"], "test_photos"),
         (["test_tube", "train_car"], "test_tube"),
         (["train/blood", "train/test", "val"], "train/test"),
@@ -207,8 +208,10 @@ def test_a_list_names_its_images_exactly(read, missing):
     assert f"val.txt:2: no annotated image matches '{missing}'" in causes(dataset)
 
 
-@pytest.mark.parametrize("line", ["{} 1", "{} 12 1 7", "JPEGImages/{0}.jpg Annotations/{0}.xml", '"{}.jpg"'])
-def test_a_list_may_have_further_columns_on_every_line(read, line):
+@pytest.mark.parametrize(
+    "line", ["labels/{}.txt", "{}.json", "{} 1", "{} 12 1 7", "JPEGImages/{0}.jpg Annotations/{0}.xml", '"{}.jpg"']
+)
+def test_a_list_may_name_label_files_or_have_further_columns(read, line):
     assert numbers(read({"train": range(20), "val": map(line.format, (20, 21))}).splits["val"]) == {20, 21}
 
 

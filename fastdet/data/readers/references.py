@@ -6,6 +6,8 @@ from urllib.parse import unquote
 
 from fastdet.data.files import IMAGE_SUFFIXES, folder_of, group_by, name_key, stem, suffix
 
+_LABEL_SUFFIXES = (".json", ".txt", ".xml")  # A list may name the label files in place of their images.
+
 
 def path_parts(reference: str) -> list[str]:
     """The parts of a path as any system writes it."""
@@ -29,7 +31,7 @@ class ImageIndex:
     def _find(self, reference: str) -> list[str]:
         *folders, name = path_parts(reference.strip()) or [""]
         own_suffix = suffix(name)
-        own_stem = stem(name) if own_suffix in IMAGE_SUFFIXES or own_suffix == ".xml" else name
+        own_stem = stem(name) if own_suffix in IMAGE_SUFFIXES or own_suffix in _LABEL_SUFFIXES else name
         ending: tuple[str, ...] = (name_key(own_stem),)
         found = self._endings[()].get(ending[0], [])
         for folder in map(name_key, reversed(folders)) if len(found) > 1 else ():

@@ -11,6 +11,7 @@ from fastdet.data.records import Split
 from fastdet.data.splits.names import STANDARD_SPLITS, exact_split, split_rank
 from fastdet.data.totals import Totals
 from fastdet.errors import FastdetError
+from fastdet.wording import counted
 
 HELD_OUT_SHARE = 0.1
 MAX_HELD_OUT_IMAGES = 5000
@@ -138,9 +139,9 @@ class LabelledImages:
         for name in ("val", "test"):
             if shared := len(np.intersect1d(self._of("train"), self._of(name))):
                 outcome = "its score says nothing of new images" if self._same("train", name) else "they do not train"
-                problems.append(Problem(self.path, f"{shared:,} images of `train` are also in `{name}`; {outcome}"))
+                problems.append(Problem(self.path, f"{_overlap(shared, 'train', name)}; {outcome}"))
         if shared := len(np.intersect1d(self._of("val"), self._of("test"))):
-            cause = f"{shared:,} images of `test` are also in `val`; they do not choose the checkpoint"
+            cause = f"{_overlap(shared, 'test', 'val')}; they do not choose the checkpoint"
             problems.append(Problem(self.path, cause))
         return problems
 
@@ -162,6 +163,10 @@ class LabelledImages:
     def _subset(self, name: str, indices: NDArray[np.int64]) -> Split:
         category_ids = self._category_ids.get(name, next(iter(self._category_ids.values()), None))
         return replace(self._images.subset(indices), category_ids=category_ids)
+
+
+def _overlap(count: int, name: str, other: str) -> str:
+    return f"{counted(count, 'image')} of `{name}` {'is' if count == 1 else 'are'} also in `{other}`"
 
 
 def _why_no_boxes(train: Split, totals: Totals) -> str:

@@ -44,7 +44,14 @@ class FolderSplits:
         found = set(splits.values())
         # Taking a class named `train` for the split would leave out all other images.
         leaves_out = {split.name for split in found} == {"train", None}
-        if doubts := sorted(own for own in found if own.is_doubtful or (leaves_out and own.name and not own.is_sure)):
+        unplaced = {folder_of(path) + os.sep for path, split in splits.items() if not split.name}
+
+        def is_stray(own: FolderSplit) -> bool:
+            """As `covid/test` is, where the other images are in `lab/beaker` and none lies beside it."""
+            return bool(unplaced) and not any(other.startswith(folder_of(own.folder) + os.sep) for other in unplaced)
+
+        unsure = (own for own in found if own.name and not own.is_sure)
+        if doubts := sorted(own for own in unsure if own.is_doubtful or leaves_out or is_stray(own)):
             cause = f"could be the `{doubts[0].name}` split, or a folder like the others beside it"
             advice = "rename it, or put the images of each split under `train`, `val` and `test`"
             raise DatasetError.in_file(doubts[0].folder, f"{cause}; {advice}")
