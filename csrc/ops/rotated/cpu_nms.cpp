@@ -1,7 +1,7 @@
 // Rotated nms and batched_nms. A group's boxes are laid out in tiles of neighbours, under a tree of upright bounds
 // with as many branches as a vector has lanes. Each kept box descends to the tiles that it may suppress, and branches
 // whose boxes are all decided are dropped. The grid for upright boxes does not serve: its reach rests on their IoU.
-#include "core/cpu/ordering.h"
+#include "core/cpu/z_order.h"
 #include "ops/rotated/cpu.h"
 #include "ops/suppression/cpu.h"
 
@@ -10,39 +10,6 @@ namespace {
 
 // Fewer boxes than this are not worth ordering by position.
 constexpr int64_t kLeastOrdered = 64;
-
-// Moves 16 bits to the even positions.
-FASTDET_INLINE uint32_t spread_bits(uint32_t bits) {
-  bits = (bits | bits << 8) & 0x00ff00ff;
-  bits = (bits | bits << 4) & 0x0f0f0f0f;
-  bits = (bits | bits << 2) & 0x33333333;
-  return (bits | bits << 1) & 0x55555555;
-}
-
-// Lists the ranks in Z-order of the centres. Each coordinate counts by its sorted position, so outliers cost nothing.
-template <class T>
-void order_by_position(Strided<const T, 2> boxes, const uint32_t* rows, int64_t count, uint32_t* order) {
-  using Key = OrderKey<T>;
-  if (count < kLeastOrdered) {
-    for (int64_t rank = 0; rank < count; ++rank) order[rank] = rank;
-    return;
-  }
-  const Buffer<Entry<Key>> entries(2 * count);
-  const auto sort_by = [&](auto key) {
-    for (int64_t rank = 0; rank < count; ++rank) entries[rank] = {key(rank), Key(rank)};
-    sort<Key>(entries, entries + count, count);
-  };
-  const Buffer<uint32_t> codes(count);
-  memset(codes, 0, count * sizeof(uint32_t));
-  const uint64_t step = (uint64_t(1) << 48) / count;
-  for (int axis = 0; axis < 2; ++axis) {
-    sort_by([&](int64_t rank) { return order_key(boxes[rows[rank]][axis]); });
-    for (int64_t index = 0; index < count; ++index)
-      codes[entries[index].index] |= spread_bits(index * step >> 32) << axis;
-  }
-  sort_by([&](int64_t rank) { return Key(codes[rank]); });
-  for (int64_t index = 0; index < count; ++index) order[index] = entries[index].index;
-}
 
 template <class T>
 class Tree {
@@ -131,7 +98,12 @@ class Tree {
 template <class T>
 void decide_group(const Nms<T>& problem, const uint32_t* rows, int64_t count, uint8_t* survives) {
   const Buffer<uint32_t> order(count), positions(count);
-  order_by_position(problem.boxes, rows, count, order);
+  for (int64_t rank = 0; rank < count; ++rank) order[rank] = rank;
+  if (count >= kLeastOrdered) {
+    const Buffer<Entry<OrderKey<T>>> entries(2 * count);
+    sort_in_z_order(order, count, count, entries.data(),
+                    [&](uint32_t rank, int axis) { return problem.boxes[rows[rank]][axis]; });
+  }
   for (int64_t position = 0; position < count; ++position) positions[order[position]] = position;
   Tree<T> tree(problem.boxes, rows, order, count, problem.iou_threshold);
   for (int64_t rank = 0; rank < count; ++rank) {

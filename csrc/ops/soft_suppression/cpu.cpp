@@ -3,8 +3,8 @@
 // brings up to date, only the branches that it overlaps.
 //
 // The leaves follow a Z-order curve through the ranks of the boxes' centres, which no outlier can stretch.
-#include "core/cpu/ordering.h"
 #include "core/cpu/tiles.h"
+#include "core/cpu/z_order.h"
 #include "ops/soft_suppression/problem.h"
 
 namespace fastdet::FASTDET_ISA {
@@ -107,34 +107,11 @@ class ScoreTree {
   int top_ = 0;
 };
 
-// Sorts the rows by rising `key_of(row)`, and keeps the order of equals. Returns the sorted entries' keys in `entries`.
-template <class Key, class KeyOf>
-void sort_rows(uint32_t* rows, int64_t count, Entry<Key>* entries, KeyOf key_of) {
-  for (int64_t place = 0; place < count; ++place) entries[place] = {key_of(rows[place]), Key(place)};
-  sort<Key>(entries, entries + count, count);
-  for (int64_t place = 0; place < count; ++place) entries[place].index = rows[entries[place].index];
-  for (int64_t place = 0; place < count; ++place) rows[place] = entries[place].index;
-}
-
-// The 16 bits, each followed by a zero: abcd -> 0a0b0c0d.
-FASTDET_INLINE uint32_t spread_bits(uint32_t bits) {
-  bits = (bits | bits << 8) & 0x00ff00ff;
-  bits = (bits | bits << 4) & 0x0f0f0f0f;
-  bits = (bits | bits << 2) & 0x33333333;
-  return (bits | bits << 1) & 0x55555555;
-}
-
 template <class T>
 void sort_along_curve(const SoftNms<T>& problem, uint32_t* rows, int64_t count, Entry<OrderKey<T>>* entries) {
-  const Buffer<uint32_t> codes(problem.count);
-  memset(codes, 0, problem.count * sizeof(uint32_t));
-  const uint64_t step = (uint64_t(1) << 48) / count;
-  for (int axis = 0; axis < 2; ++axis) {
-    sort_rows(rows, count, entries,
-              [&](uint32_t row) { return order_key(problem.boxes[row][axis] / 2 + problem.boxes[row][axis + 2] / 2); });
-    for (int64_t rank = 0; rank < count; ++rank) codes[rows[rank]] |= spread_bits(rank * step >> 32) << axis;
-  }
-  sort_rows(rows, count, entries, [&](uint32_t row) { return OrderKey<T>(codes[row]); });
+  sort_in_z_order(rows, count, problem.count, entries, [&](uint32_t row, int axis) {
+    return problem.boxes[row][axis] / 2 + problem.boxes[row][axis + 2] / 2;
+  });
 }
 
 // Sorts the rows by group, writes where each group starts and the last ends, and counts the groups.
