@@ -23,8 +23,8 @@ class Neck(nn.Module):
             channels, side, stride = self.maps[-1]
             if side in (3, 5):  # without padding, as the paper's last two
                 shrink, side = ConvReLU(width // 2, width, 3), side - 2
-            else:
-                shrink, side = ConvReLU(width // 2, width, 3, 2, 1), (side + 1) // 2
+            else:  # with a stride on a 1 x 1 map, oneDNN leaves part of the bfloat16 gradient uninitialised
+                shrink, side = ConvReLU(width // 2, width, 3, min(side, 2), 1), (side + 1) // 2
             stride = IMAGE_SIZE // side if side <= 3 else 2 * stride  # the coarsest cells are spread over the image
             self.extras.append(nn.Sequential(ConvReLU(channels, width // 2, 1), shrink))
             self.maps.append(FeatureMap(width, side, stride))

@@ -108,7 +108,8 @@ class YOLOv1(Detector):
     def _convolutional_head(self, features: FeatureMap) -> nn.Sequential:
         width = min(_CONV_HEAD_WIDTH, features.channels)
         _check_head_size(width * self._slots)
-        stride = 2 if features.side >= 2 * self.grid_size - 1 else 1
+        # On a 1 x 1 map a stride changes nothing, but oneDNN then leaves part of the bfloat16 gradient uninitialised.
+        stride = 2 if features.side >= max(2 * self.grid_size - 1, 2) else 1
         layers = leaky_conv(features.channels, width, 3, stride)
         if (features.side - 1) // stride + 1 != self.grid_size:
             layers.append(nn.Upsample((self.grid_size, self.grid_size), mode="bilinear"))

@@ -197,7 +197,8 @@ def test_every_command_that_reads_data_takes_its_format(cli, tmp_path):
     totals = checked.split("\n\n")[2]
     assert (code, totals.splitlines()[0]) == (0, "Images: 6 found, 4 used")
     tiny = "--model yolov1 --backbone tiny --input-size 32 --grid-size 1 --epochs 1 --workers 0"
-    assert totals in "".join(cli(f"train data --format csv --out new {tiny}")[1:])
+    code, _, progress = cli(f"train data --format csv --out new {tiny}")
+    assert (code, totals in progress) == (0, True), progress
     # The COCO files come first, and have a class that this model lacks.
     assert (cli("eval new data")[0], cli("eval new data --format coco")[0]) == (0, 1)
     assert "has no COCO id" in cli("predict run data/val --out found --ids-from data --format csv")[2]

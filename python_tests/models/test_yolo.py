@@ -100,3 +100,15 @@ def test_a_bad_body_names_its_file_and_cause(tmp_path, body, message):
 def test_bad_options_are_refused(options, message):
     with pytest.raises(FastdetError, match=message):
         YOLOv1(1, "tiny", **options)
+
+
+def test_a_1_by_1_map_gives_no_gradient_to_the_weights_that_see_only_padding():
+    model = YOLOv1(1, "tiny", input_size=32, grid_size=1).to(memory_format=torch.channels_last)
+    weight = model.head[0].weight
+    for _ in range(10):
+        _freed = [torch.full_like(weight, torch.nan) for _ in range(8)]
+        del _freed
+        with torch.autocast("cpu", torch.bfloat16):
+            outputs = model(random_images(model, 8))
+        (gradient,) = torch.autograd.grad(outputs.float().square().sum(), weight)
+        assert gradient.count_nonzero() == gradient[..., 1, 1].count_nonzero() > 0
