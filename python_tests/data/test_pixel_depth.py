@@ -152,3 +152,13 @@ def test_a_cut_multiband_stack_does_not_pass_for_a_shorter_one(tmp_path):
     path.write_bytes(path.read_bytes()[: stack.nbytes // 2])
     with pytest.raises(DatasetError, match="cut short"):
         list(read_pages(str(path)))
+
+
+def test_an_imagej_stack_in_one_page_does_not_pass_for_one_image(tmp_path):
+    path, stack = str(tmp_path / "a.tif"), np.arange(3, dtype=np.uint8).repeat(64 * 64).reshape(3, 64, 64)
+    tifffile.imwrite(path, stack, imagej=True, truncate=True, metadata={"axes": "ZYX"})
+    with pytest.raises(DatasetError, match=r"a\.tif.*ImageJ stack"):
+        list(read_pages(path))
+    assert "only the first is used" in inspect_image(path, decode=True).defect
+    tifffile.imwrite(path, stack[2], description="ImageJ=1.54f\nimages=3\nslices=3\n", metadata=None)
+    assert [page.max() for page in read_pages(path)] == [2]

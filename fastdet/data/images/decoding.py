@@ -5,6 +5,7 @@ and every format but JPEG, 16-bit colour, which it would cut to 8 bits, and mult
 """
 
 import os
+import re
 import struct
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -187,12 +188,23 @@ def _check_size_and_mode(path: str, image: Image.Image) -> None:
 
 def _pages(image: Image.Image) -> list[int]:
     if image.format in _JPEG or not getattr(image, "is_animated", False):
+        if isinstance(image, TiffImagePlugin.TiffImageFile) and _is_stack_in_one_page(image):
+            raise ValueError("it is an ImageJ stack whose later images have no TIFF pages; save it as OME-TIFF")
         return [0]
     pages = list(range(getattr(image, "n_frames", 1)))
     if isinstance(image, TiffImagePlugin.TiffImageFile):
         pages[1:] = [page for page in pages[1:] if _is_tiff_page(image, page)]
         image.seek(0)
     return pages
+
+
+def _is_stack_in_one_page(image: TiffImagePlugin.TiffImageFile) -> bool:
+    """As ImageJ saves stacks of over 4 GB. A slice that was cut from a stack may keep its description, but is small."""
+    found = re.match(r"ImageJ=.*\nimages=(\d+)", str(image.tag_v2.get(TiffImagePlugin.IMAGEDESCRIPTION)))
+    if not found or (count := int(found[1])) < 2 or image.fp is None:
+        return False
+    page_bytes: int = sum(image.tag_v2.get(TiffImagePlugin.STRIPBYTECOUNTS, ()))
+    return 0 < count * page_bytes <= os.fstat(image.fp.fileno()).st_size
 
 
 def _has_more_pages(image: Image.Image) -> bool:
