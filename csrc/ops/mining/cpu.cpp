@@ -16,11 +16,15 @@ void solve(const MineHardNegatives<T>& problem) {
     const Buffer<Integer<T>> buffer(count);
     Integer<T>* picked = buffer;
     for (int64_t image = begin; image < end; ++image) {
-      const Strided<const uint8_t, 1> positive = problem.positive[image];
-      const auto is_positive = [=](int64_t first) FASTDET_LAMBDA {
-        return widen<T, uint8_t>(load_first<uint8_t, kLanes<T>>(positive.from(first), count - first)) != 0;
+      const auto set_losses = [&](int64_t loss_stride, int64_t positive_stride) FASTDET_LAMBDA {
+        const Strided<const uint8_t, 1> positive{problem.positive[image].data, {positive_stride}};
+        return miner.set_losses({problem.loss[image].data, {loss_stride}}, count, [=](int64_t first) FASTDET_LAMBDA {
+          return widen<T, uint8_t>(load_first<uint8_t, kLanes<T>>(positive.from(first), count - first)) != 0;
+        });
       };
-      const int64_t positives = miner.set_losses(problem.loss[image], count, is_positive);
+      const int64_t loss_stride = problem.loss.strides[1], positive_stride = problem.positive.strides[1];
+      const bool is_dense = loss_stride == 1 && positive_stride == 1;  // constants make a faster loop
+      const int64_t positives = is_dense ? set_losses(1, 1) : set_losses(loss_stride, positive_stride);
       const int64_t quota = negative_quota(positives, count, problem.ratio);
       if (quota > 0) miner.pick(miner.cut(quota), picked);
 

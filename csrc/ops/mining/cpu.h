@@ -17,7 +17,7 @@ class Miner {
 
   // `is_positive(first)` compares a vector of priors from `first` on, and is false past the last. Counts the positives.
   template <class IsPositive>
-  int64_t set_losses(Strided<const T, 1> losses, int64_t count, IsPositive is_positive) {
+  FASTDET_INLINE int64_t set_losses(Strided<const T, 1> losses, int64_t count, IsPositive is_positive) {
     Key* keys = keys_;
     Integers<T> positives = {};
     for (int64_t first = 0; first < count; first += kLanes<T>) {

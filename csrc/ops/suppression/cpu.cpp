@@ -39,9 +39,10 @@ FASTDET_INLINE LaneSet decide_tile(const MeasuredTile<T>& tile, const Box<T>* bo
 }
 
 // Decides the first tile of candidates, drops the later ones that it suppresses, and returns how many ids it wrote.
-template <class T>
-int sweep(Candidates<T>& candidates, OverlapLimit<T> most, uint32_t* kept) {
+template <bool OverSmaller, class T>
+int sweep(Candidates<T>& candidates, T threshold, uint32_t* kept) {
   constexpr int kStep = kLanes<T>;
+  const OverlapLimit<T> most{threshold, OverSmaller};  // a constant keeps the choice out of the loops
   const int64_t first = candidates.begin, end = candidates.end;
   const int size = at_most<int64_t>(end - first, kStep);
   const BoxTile<T> head = candidates.tile(first);
@@ -105,7 +106,9 @@ int64_t suppress_group(Strided<const T, 2> boxes, RowOf row_of, uint32_t* ids, i
   double lately_kept = 0, lately_removed = 0;
   int64_t kept = 0;
   while (candidates.size() > 0 && kept < limit) {
-    const int64_t before = candidates.size(), added = sweep(candidates, most, ids + kept);
+    const int64_t before = candidates.size();
+    const int64_t added = most.over_smaller ? sweep<true>(candidates, most.threshold, ids + kept)
+                                            : sweep<false>(candidates, most.threshold, ids + kept);
     kept += added;
     lately_kept = lately_kept / 2 + added;
     lately_removed = lately_removed / 2 + (before - candidates.size());

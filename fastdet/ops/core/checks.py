@@ -123,7 +123,7 @@ def storage_dtype(dtype: torch.dtype, first: Tensor, *others: Tensor) -> torch.d
 
 def promote(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     """Both in their compute dtype."""
-    if first.dtype is second.dtype is torch.float32:
+    if (dtype := first.dtype) is second.dtype and (dtype is torch.float32 or dtype is torch.float64):
         return first, second
     dtype = compute_dtype(first, second)
     return first.to(dtype), second.to(dtype)

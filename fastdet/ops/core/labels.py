@@ -1,4 +1,6 @@
-"""The one check that reads a tensor's values."""
+"""The one check that reads tensors' values."""
+
+import math
 
 from torch import Tensor
 
@@ -16,3 +18,7 @@ def check_label_range(
     if least < lowest or most >= num_classes:
         got = least if least < lowest else most
         raise ValueError(f"{name} must be in 0..{num_classes - 1} for {num_classes} classes, {codes}, got {got}")
+
+
+def may_be_nan(scalar: Tensor) -> bool:
+    return not has_values(scalar) or not scalar.is_cpu or math.isnan(scalar.item())

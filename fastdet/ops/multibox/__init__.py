@@ -18,7 +18,7 @@ from fastdet.ops.core.checks import (
     wrong_shape,
 )
 from fastdet.ops.core.dispatch import Operator, make_exportable
-from fastdet.ops.core.labels import check_label_range
+from fastdet.ops.core.labels import check_label_range, may_be_nan
 
 __all__ = ["MultiBoxTerms", "multibox_loss"]
 
@@ -172,5 +172,7 @@ def multibox_loss(
     MultiBoxTerms(localization=tensor(2.), confidence=tensor(0.6931))
     """
     terms = _multibox_loss.call(offsets, logits, priors, boxes, labels, iou_threshold, ratio, *variance_pair(variances))
-    check_label_range(labels, logits.shape[2] - 1)
+    # A bad label turns the normalizer NaN, which is quicker to read than the labels. No kernel runs on empty logits.
+    if may_be_nan(terms[3]) or not logits.numel():
+        check_label_range(labels, logits.shape[2] - 1)
     return MultiBoxTerms(terms[0], terms[1])

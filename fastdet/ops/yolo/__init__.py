@@ -59,6 +59,11 @@ def _fake_targets(boxes: Tensor, labels: Tensor, num_classes: int, grid_size: in
     return boxes.new_empty((boxes.shape[0], grid_size, grid_size, num_classes + BOX_SLOTS * boxes_per_cell))
 
 
+def _evenly_spaced(grid: Tensor) -> Tensor:
+    """Kernels step through the cells with one stride. A grid that has none is copied here, once for both passes."""
+    return grid if grid.is_contiguous() or grid.stride(1) == grid.shape[2] * grid.stride(2) else grid.contiguous()
+
+
 def _prepare_loss(
     predictions: Tensor, targets: Tensor, num_classes: int, coord_weight: float, noobj_weight: float
 ) -> tuple[Any, ...]:
@@ -66,7 +71,8 @@ def _prepare_loss(
     check_beside("targets", targets, predictions.shape, predictions)
     coord = number("coord_weight", coord_weight, 0, sys.float_info.max)
     noobj = number("noobj_weight", noobj_weight, 0, sys.float_info.max)
-    return *promote(predictions, targets), classes, coord, noobj
+    predictions, targets = promote(predictions, targets)
+    return _evenly_spaced(predictions), _evenly_spaced(targets), classes, coord, noobj
 
 
 def _prepare_backward(
