@@ -66,7 +66,7 @@ def threads():
 
 @pytest.fixture(scope="session", autouse=True)
 def _quicker_interpreter():
-    """Triton's interpreter patches its language anew for every call of a device function, which is a third of its time."""
+    """Triton's interpreter spends a third of its time patching its language anew for each device function's call."""
     if os.environ.get("TRITON_INTERPRET") != "1" or not importlib.util.find_spec("triton"):
         yield
         return

@@ -67,9 +67,8 @@ class Recorder(TorchDispatchMode):
         return operator(*arguments, **options or {})
 
 
-def registered_calls(name, device="cpu"):
+def registered_calls(example):
     """The calls to `torch.ops.fastdet` that an operator and its gradient make."""
-    example = Example(name, device)
     with Recorder() as recorder:
         example.step()
     return [

@@ -31,6 +31,7 @@ class Spec:
         example: A valid float32 call for `Sizes`, any of which may be 0 or large. Its values are fresh each time.
         random: A call with hostile values, from a `random_cases.Case`. It must agree with the reference.
         oracle: The result of an example in float64, by plain loops or another library.
+        other_kernels: Options for the example that make it launch other kernels.
         form_of: The public function, if this is a second form of one. Its key in `SPECS` is then any other name.
         differentiable: How many of the first arguments take a gradient.
         twice_differentiable: Otherwise a second derivative must raise.
@@ -48,6 +49,7 @@ class Spec:
     example: Callable[[Sizes], Call]
     random: Callable[[Any], Call]
     oracle: Callable[..., Any]
+    other_kernels: tuple[dict[str, Any], ...] = ()
     form_of: str | None = None
     differentiable: int = 0
     twice_differentiable: bool = False

@@ -19,7 +19,9 @@ each_operator = pytest.mark.parametrize("name", operators())
 def test_every_operator_has_a_spec():
     functions = {name for name, value in vars(fastdet.ops).items() if callable(value) and name.islower()}
     assert functions - {"pad_targets"} == set(operators(form_of=False))
-    assert {operator._opname for name in operators() for operator, _ in registered_calls(name)} == OPERATORS.keys()
+    assert {
+        operator._opname for name in operators() for operator, _ in registered_calls(Example(name))
+    } == OPERATORS.keys()
 
 
 @each_operator

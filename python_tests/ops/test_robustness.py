@@ -15,9 +15,9 @@ from python_tests.ops.specs import Sizes, all_specs, operators
 from python_tests.ops.support import assert_same, ssd_case
 
 
-def replacements(name, device):
+def replacements(example):
     """For each argument of each raw call: its name and value, and a call that replaces it."""
-    for operator, arguments in registered_calls(name, device):
+    for operator, arguments in registered_calls(example):
         # The dispatcher leaves out the last arguments where they have their defaults.
         arguments += [parameter.default_value for parameter in operator._schema.arguments[len(arguments) :]]
         for place, (parameter, value) in enumerate(zip(operator._schema.arguments, arguments, strict=True)):
@@ -30,7 +30,7 @@ def replacements(name, device):
 
 @pytest.mark.parametrize("name", operators())
 def test_raw_calls_refuse_shapes_that_do_not_fit(name):
-    for argument, value, call in replacements(name, "cpu"):
+    for argument, value, call in replacements(Example(name)):
         if not isinstance(value, torch.Tensor):
             continue
         free = all_specs()[name].free_axes.get(argument, [])
@@ -44,8 +44,9 @@ def test_raw_calls_refuse_shapes_that_do_not_fit(name):
 @pytest.mark.parametrize("ops", ["cpu-avx2", "cpu-baseline", "triton", "cuda", "emulated"], indirect=True)
 def test_raw_calls_survive_any_values(ops, name):
     """Mostly for the sanitizers. Here, the operator must still give its usual answer afterwards."""
-    for argument, value, call in replacements(name, ops.device):
-        wanted = call(value)
+    example = Example(name, ops.device, Sizes(batch=ops.size(2, 1)))
+    wanted = example.step()
+    for argument, value, call in replacements(example):
         if isinstance(value, torch.Tensor):
             noise = torch.randint(256, (value.nbytes,), dtype=torch.uint8, device=ops.device)
             others = [noise.view(value.dtype).view(value.shape)] if value.dtype is not torch.bool else []
@@ -55,7 +56,7 @@ def test_raw_calls_survive_any_values(ops, name):
         for other in others:
             with suppress(ValueError):
                 call(other)
-        assert_same(call(value), wanted)
+    assert_same(example.step(), wanted)
 
 
 @pytest.mark.parametrize("ops", ["reference", "cpu-avx2", "cpu-baseline", "cuda"], indirect=True)

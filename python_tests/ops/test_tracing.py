@@ -139,7 +139,7 @@ def test_a_tracer_sees_only_registered_operators(name):
     example = Example(name)
     with Watcher():
         example.function(*example.tensors)
-    assert {operator.namespace for operator, _ in registered_calls(name)} == {"fastdet"}
+    assert {operator.namespace for operator, _ in registered_calls(Example(name))} == {"fastdet"}
     assert {function.namespace for function in seen if hasattr(function, "namespace")} == {"fastdet"}
 
 
@@ -295,7 +295,7 @@ def test_saved_traces_run_in_a_fresh_process(tmp_path):
 @each_operator
 @pytest.mark.parametrize("ops", ["reference", "cpu-baseline", "cuda"], indirect=True)
 def test_opcheck(ops, name):
-    (forward, arguments), *backward = registered_calls(name, ops.device)
+    (forward, arguments), *backward = registered_calls(Example(name, ops.device))
     for tensor in arguments[: Example(name).spec.differentiable]:
         tensor.requires_grad_()
     # The other checks see only the registration, which all backends share.

@@ -23,7 +23,7 @@ from fastdet.backends import selection
 from fastdet.ops.coding import triton as coding
 from fastdet.ops.core.triton import launch
 from python_tests.ops.examples import Example, map_floats
-from python_tests.ops.specs import Sizes
+from python_tests.ops.specs import Call, Sizes
 from python_tests.ops.test_conventions import channels_first, misaligned
 
 # Beside float32, only bfloat16 has instructions that one architecture lacks.
@@ -81,9 +81,11 @@ def compile_family(family):
             return Unlaunched(kernel)
 
         with mock.patch.object(launch.Kernel, "compile", compile_offline):
-            for name in specs:
-                example = Example(name, sizes=sizes)
-                example.step(map_floats(convert, example.tensors))
+            for name, spec in specs.items():
+                for others in ({}, *spec.other_kernels):
+                    arguments, options = spec.example(sizes)
+                    example = Example(name, call=Call(arguments, options | others))
+                    example.step(map_floats(convert, example.tensors))
 
     with (
         mock.patch.object(launch, "INTERFACE_ERRORS", ()),

@@ -39,8 +39,8 @@ def test_a_script_with_workers_runs_under_forkserver_and_saves_on_sigterm(train,
     done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=300)
     assert (done.returncode, "Traceback" in done.stderr) == (143, False)
     assert (run / "state.safetensors").exists()
-    train(resume=True)
-    train(tmp_path / "unbroken", epochs=3)
+    train(resume=True, workers=1)  # workers take threads from torch, and sums depend on those
+    train(tmp_path / "unbroken", epochs=3, workers=1)
     assert_close(tensors_of(run), tensors_of(tmp_path / "unbroken"), rtol=0, atol=0)
 
 

@@ -50,6 +50,7 @@ SPECS = {
         example=scored_boxes,
         random=random_scored_boxes,
         oracle=padded_detections,
+        other_kernels=({"best_class_only": True, "max_candidates": 9, "fmt": "cxcywh", "overlap": "ios"},),
         exact=True,
         onnx=True,
         free_axes={"scores": [2]},
