@@ -14,7 +14,10 @@ from benchmarks.inputs import SEED
 from fastdet.backends.native import build_facts
 
 RESULTS = Path(os.environ.get("FASTDET_BENCH_RESULTS", Path(__file__).parent / "results"))
-LIBRARIES = ("torch", "torchvision", "openvino", "onnxruntime", "lsnms", "powerboxes")
+LIBRARIES = (
+    *("torch", "torchvision", "openvino", "onnxruntime", "lsnms", "powerboxes"),
+    *("ultralytics", "transformers", "scipy", "lap", "opencv-python-headless"),
+)
 
 
 def describe_setting(config):

@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 import fastdet
 from benchmarks.implementation import Implementation, with_backward
@@ -61,6 +62,6 @@ def compiled_reference(benchmark, *arguments, **options):
         implementation = public(benchmark, *arguments, **options)
         try:
             implementation.call()
-        except torch._dynamo.exc.TorchDynamoException as error:
+        except (torch._dynamo.exc.TorchDynamoException, GuardOnDataDependentSymNode) as error:
             pytest.skip(f"the reference does not compile: {str(error).splitlines()[0]}")
         yield implementation

@@ -15,15 +15,19 @@ from benchmarks.ops import all_benchmarks, all_cases
 RESULTS = Path(__file__).parent / "results"
 DOCS = Path(__file__).parent.parent / "docs"
 CHARTED = {
+    "task_aligned_loss: YOLO11, batch 16, 4 to 60 truths": "YOLO11's loss with backward, batch 16",
+    "focal_loss: RetinaNet's whole loss, up to 16 truths": "RetinaNet's loss with backward, batch 2",
+    "match_queries: batch 16, up to 16 truths": "DETR's matcher, batch 16",
+    "multiclass_nms: YOLO's prediction, 16 x 84 x 8,400": "YOLO's NMS in prediction, batch 16",
+    "rotated nms: 5,000 clustered": "rotated nms, 5,000 boxes",
+    "soft_nms: 5,000 clustered, gaussian": "soft_nms, 5,000 boxes",
     "nms: 1,000 clustered": "nms, 1,000 boxes",
     "nms: 10,000 clustered": "nms, 10,000 boxes",
     "batched_nms: 5,000 in 80 classes": "batched_nms, 5,000 boxes",
     "box_iou: 2,000 x 2,000": "box_iou, 2,000 x 2,000",
-    "match_priors: batch 32, up to 8 truths": "match_priors, batch 32",
     "decode_boxes: batch 32": "decode_boxes, batch 32",
     "multibox_loss: batch 32, 20 classes": "multibox_loss with backward, batch 32",
     "ssd_detect: batch 32, 20 classes": "ssd_detect, batch 32",
-    "multiclass_nms: 8 x 8,400 x 80": "multiclass_nms, batch 8",
 }
 
 
@@ -41,7 +45,7 @@ def times(ratio):
 
 
 def job(name):
-    return re.sub(r"^(\w+):", r"`\1`,", name)
+    return re.sub(r"(\w+):", r"`\1`,", name, count=1)
 
 
 def table(header, rows):
@@ -173,21 +177,21 @@ def phases(results):
 
 def draw_chart(results, path):
     rows = [results["headline"][name] for name in CHARTED]
-    chart = Figure(figsize=(8.4, 4.8), layout="constrained")
+    chart = Figure(figsize=(8.4, 6.4), layout="constrained")
     axes = chart.subplots()
     series = (
-        ("torchvision", "#1f5fa8", lambda row: "torchvision"),
-        ("the fastest alternative", "#9cc3e6", fastest_peer),
+        ("the usual library", "#1f5fa8", lambda row: "torchvision" if "torchvision" in row else fastest_library(row)),
+        ("the fastest alternative, plain PyTorch included", "#9cc3e6", fastest_peer),
     )
     for index, (label, colour, peer_of) in enumerate(series):
         ratios = [row[peer_of(row)] / own_time(row) for row in rows]
         places = [place + 0.4 * index - 0.2 for place in range(len(rows))]
         bars = axes.barh(places, [ratio - 1 for ratio in ratios], 0.38, left=1, color=colour, label=f"against {label}")
-        peers = [peer_of(row).split(" parallel")[0] if index else "" for row in rows]
+        peers = [re.sub(" parallel| by image", "", peer_of(row)) for row in rows]
         axes.bar_label(
             bars, [f"{times(r)} {peer}" for r, peer in zip(ratios, peers, strict=True)], padding=3, fontsize=8
         )
-    axes.set(xscale="log", xlim=(1, 1000), ylim=(len(rows) - 0.4, -0.6))
+    axes.set(xscale="log", xlim=(1, 5000), ylim=(len(rows) - 0.4, -0.6))
     axes.set_yticks(range(len(rows)), CHARTED.values())
     axes.set_xticks([1, 10, 100, 1000], ["1x", "10x", "100x", "1,000x"])
     axes.set_title(f"fastdet's speed-up on a CPU, with {results['setting']['threads']} threads", loc="left")

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from fastdet.prediction import predict_files as predict_files
     from fastdet.training import train as train
 
-__version__ = "0.1.1"
+__version__ = "0.2.0.dev0"
 
 # Names load on first use, so that `fastdet --help` needs no torch and `fastdet.ops` no OpenCV.
 _SUBMODULES = {module.name for module in iter_modules(__path__) if not module.name.startswith("_")}

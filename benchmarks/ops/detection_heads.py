@@ -1,6 +1,5 @@
 """`multiclass_nms` in the post-processing of other libraries' detectors."""
 
-import os
 from functools import partial
 
 import pytest
@@ -37,7 +36,6 @@ def yolo_outputs(batch, rows=8400, classes=80, background=-11.0, objects=12):
 
 def ultralytics_nms(boxes, scores, score_threshold, best_class_only=False, **_):
     """Without its time limit, past which it leaves images out."""
-    os.environ["YOLO_OFFLINE"] = "1"
     suppress = pytest.importorskip("ultralytics.utils.nms").non_max_suppression
     raw = torch.cat([boxes, scores], dim=2).mT.contiguous()
     centred = raw[:, :4].clone()

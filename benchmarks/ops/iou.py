@@ -43,6 +43,7 @@ def differentiated(name, **sections):
         differentiable=2,
         peers={"torchvision": partial(torchvision_with_backward, name)},
         headline=[pairs_with_backward(2000, 2000, goal=30)],
+        typical=pairs_with_backward(1000, 1000),
         gpu_headline=[pairs_with_backward(10_000, 10_000)],
         **sections,
     )
@@ -74,7 +75,6 @@ BENCHMARKS = [
     differentiated("distance_box_iou"),
     differentiated(
         "complete_box_iou",
-        typical=pairs_with_backward(1000, 1000),
         sweep=[pairs_with_backward(*sizes) for sizes in ((1, 1), (300, 40), (87_320, 5), (16, 87_320))],
         memory=[pairs_with_backward(6000, 6000, most_bytes=UPSTREAM + 20e6, warm_up=partial(box_iou_inputs, 600, 600))],
         gpu_others=[pairs_with_backward(300, 40), pairs_with_backward(1_000_000, 16)],

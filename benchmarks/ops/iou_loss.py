@@ -30,6 +30,7 @@ def benchmark(name, **sections):
         options={"reduction": "sum"},
         peers={"torchvision": partial(torchvision_loss, name)},
         headline=[pairs(100_000, goal=10)],
+        typical=pairs(100_000),
         gpu_headline=[pairs(100_000)],
         **sections,
     )
@@ -40,7 +41,6 @@ BENCHMARKS = [
     benchmark("distance_box_iou_loss"),
     benchmark(
         "complete_box_iou_loss",
-        typical=pairs(100_000),
         sweep=[pairs(count) for count in (1, 1000, 1_000_000)],
         memory=[pairs(2_000_000, most_bytes=20e6, warm_up=partial(predictions_and_truths, 100_000))],
         gpu_others=[pairs(100), pairs(10_000_000)],

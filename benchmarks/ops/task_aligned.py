@@ -1,4 +1,3 @@
-import os
 from functools import partial
 from types import SimpleNamespace
 
@@ -77,7 +76,6 @@ def yolo26_loss(*arguments, image_size=(640, 640)):
 
 
 def ultralytics_module(name):
-    os.environ["YOLO_OFFLINE"] = "1"
     return pytest.importorskip(f"ultralytics.{name}")
 
 
