@@ -64,7 +64,7 @@ class RandomInputs : public RandomNumbers {
       if (fraction() < special) {
         return S(one_of({__builtin_nan(""), kInfinity, -kInfinity, 0.0, -0.0, 3e38, -1e30, 1e-30, 1e-42}));
       }
-      return S(levels ? int64_t(value * levels) / levels : value);
+      return S(levels ? __builtin_trunc(value * levels) / levels : value);
     });
   }
 
