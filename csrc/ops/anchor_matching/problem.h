@@ -22,7 +22,7 @@ struct MatchAnchors {
 template <class T, class Index>
 FASTDET_INLINE Index match_by_thresholds(T best_iou, Index best_truth, ScalarOf<T> high, ScalarOf<T> low) {
   const Index unmatched =
-      (best_iou >= low) & (best_truth >= 0) ? Index{} + kIgnoredAnchor : Index{} + kBackgroundAnchor;
+      ((best_iou >= low) & (best_truth >= 0)) ? Index{} + kIgnoredAnchor : Index{} + kBackgroundAnchor;
   return best_iou >= high ? best_truth : unmatched;
 }
 

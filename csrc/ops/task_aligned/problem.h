@@ -157,7 +157,7 @@ template <class T, class Scalar, class S>
 FASTDET_INLINE T log_metric(const Alignment<Scalar, S>& alignment, T score, T overlap) {
   const T log_score = alignment.scores_are_logits
                           ? -logistic(score).softplus_of_negated
-                          : logarithm_from_zero((score >= 0) & (score <= 1) ? score : T{} + Scalar(NAN));
+                          : logarithm_from_zero(((score >= 0) & (score <= 1)) ? score : T{} + Scalar(NAN));
   return log_power(log_score, alignment.rule.alpha) + log_power(logarithm_from_zero(overlap), alignment.rule.beta);
 }
 
