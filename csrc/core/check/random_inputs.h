@@ -57,6 +57,8 @@ class RandomInputs : public RandomNumbers {
   // `make`'s values, maybe rounded into ties, maybe with special ones among them.
   template <class S>
   S* values(int64_t count, const std::function<double(int64_t)>& make) {
+    // torch's Half rounds a double once on aarch64, but by way of float elsewhere.
+    using Wide = std::conditional_t<std::is_same_v<S, double>, double, float>;
     constexpr double kInfinity = std::numeric_limits<double>::infinity();
     const double levels = one_of({0.0, 0.0, 4.0, 256.0}), special = one_of({0.0, 0.0, 0.002, 0.1});
     return array<S>(count, [&](int64_t index) {
@@ -64,7 +66,7 @@ class RandomInputs : public RandomNumbers {
       if (fraction() < special) {
         return S(one_of({__builtin_nan(""), kInfinity, -kInfinity, 0.0, -0.0, 3e38, -1e30, 1e-30, 1e-42}));
       }
-      return S(levels ? __builtin_trunc(value * levels) / levels : value);
+      return S(Wide(levels ? __builtin_trunc(value * levels) / levels : value));
     });
   }
 
