@@ -4,8 +4,6 @@ import copy
 import os
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,26 +17,12 @@ from fastdet.models.tensor_files import check_finite
 from fastdet.ops import Detections
 from fastdet.prediction.pipeline import detect_frames
 from fastdet.prediction.postprocess import detection_options
+from fastdet.prediction.prediction import Prediction
 from fastdet.prediction.sources import ErrorHandler, Frame, Source, frames_of, is_one_image, raise_error
 
 # A CPU gains little from larger batches. A large GPU needs them, and has room for their gigabytes of activations.
 _CPU_BATCH, _SMALL_GPU_BATCH, _LARGE_GPU_BATCH = 8, 16, 64
 _LARGE_GPU_BYTES = 15 << 30
-
-
-@dataclass(frozen=True, eq=False)
-class Prediction:
-    """One image's detections, by falling score, on the CPU."""
-
-    boxes: Tensor  # [N,4], corners in the image's pixels
-    scores: Tensor  # [N]
-    labels: Tensor  # [N], positions in the predictor's classes
-    names: list[str]  # the labels' class names
-    size: tuple[int, int]  # the image's width and height
-    path: Path | None  # None for an array
-    frame: int | None  # in a video, an animation or a TIFF stack, from 0
-    capped: bool  # whether `max_detections` was reached, so that objects may be missing
-    best_score: float  # the highest of all, also if it is below `min_score`
 
 
 class Predictor:

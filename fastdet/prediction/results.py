@@ -9,7 +9,7 @@ from typing import Any
 from fastdet.data import Split
 from fastdet.data.class_names import match_classes
 from fastdet.files import atomic_write
-from fastdet.prediction.predictor import Prediction
+from fastdet.prediction.prediction import Prediction
 
 Row = dict[str, Any]
 CocoId = int | str

@@ -16,7 +16,8 @@ from fastdet.drawing import draw_boxes, save_picture
 from fastdet.errors import FastdetError
 from fastdet.prediction.pipeline import ahead, thread_count, thread_pool
 from fastdet.prediction.plan import COCO_FILE, DETECTIONS_FILE, check_outputs, plan_pictures
-from fastdet.prediction.predictor import Prediction, Predictor
+from fastdet.prediction.prediction import Prediction
+from fastdet.prediction.predictor import Predictor
 from fastdet.prediction.results import CocoId, Row, category_ids_of, coco_rows, detection_rows, json_list
 from fastdet.prediction.sources import Frame
 from fastdet.prediction.video import is_video, video_facts, write_video
