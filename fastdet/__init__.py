@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fastdet import ops as ops
+    from fastdet.adapters import accelerate as accelerate
+    from fastdet.adapters import restore as restore
     from fastdet.backends import available_backends as available_backends
     from fastdet.backends import use_backend as use_backend
     from fastdet.evaluation import evaluate as evaluate
@@ -24,6 +26,8 @@ __version__ = "0.2.0.dev0"
 # Names load on first use, so that `fastdet --help` needs no torch and `fastdet.ops` no OpenCV.
 _SUBMODULES = {module.name for module in iter_modules(__path__) if not module.name.startswith("_")}
 _EXPORTS = {
+    "accelerate": "fastdet.adapters",
+    "restore": "fastdet.adapters",
     "MultiBoxLoss": "fastdet.models",
     "SSD300": "fastdet.models",
     "YOLOv1": "fastdet.models",

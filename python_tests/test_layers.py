@@ -11,7 +11,7 @@ LAYERS = [
     ["errors", "wording", "_native"],
     ["backends", "files", "hardware", "pixel_format", "yaml_files"],
     ["ops"],
-    ["data"],
+    ["adapters", "data"],
     ["models", "drawing"],
     ["prediction", "environment"],
     ["evaluation", "export"],
@@ -21,7 +21,8 @@ LAYERS = [
     ["__main__", "__init__"],
 ]
 HEIGHT = {part: height for height, parts in enumerate(LAYERS) for part in parts}
-PEERS = {"torchvision", "openvino", "onnxruntime", "lsnms", "powerboxes", "pycocotools"}
+HOSTS = {"torchvision", "transformers", "ultralytics"}
+PEERS = {"openvino", "onnxruntime", "lsnms", "powerboxes", "pycocotools"}
 
 
 def imports():
@@ -45,3 +46,8 @@ def test_parts_import_only_lower_ones():
 
 def test_no_peer_is_imported():
     assert [path for path, (root, *_) in imports() if root in PEERS] == []
+
+
+def test_only_its_adapter_imports_a_host():
+    hosts = [(path, root) for path, (root, *_) in imports() if root in HOSTS]
+    assert [path for path, host in hosts if path.with_suffix("").parts[:2] != ("adapters", host)] == []
