@@ -9,7 +9,7 @@ PACKAGE = Path(fastdet.__file__).parent
 # Lowest first. A part may import only parts on earlier lines.
 LAYERS = [
     ["errors", "wording", "_native"],
-    ["backends", "files", "hardware", "pixel_format", "yaml_files"],
+    ["backends", "files", "framing", "hardware", "pixel_format", "yaml_files"],
     ["ops"],
     ["adapters", "data"],
     ["models", "drawing"],

@@ -77,7 +77,7 @@ def export_onnx(
 
 def _trace(detector: Detector, options: dict[str, Any]) -> "onnx.ModelProto":
     # With one image the tracer would take the batch size for a constant.
-    images = torch.zeros(2, detector.input_size, detector.input_size, 3, dtype=torch.uint8)
+    images = torch.zeros(2, *reversed(detector.framing.size), 3, dtype=torch.uint8)
     try:
         with _quiet_exporter():
             program = torch.onnx.export(

@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from fastdet.framing import Size
+
 
 class FeatureMap(NamedTuple):
     channels: int
-    side: int
+    size: Size
     stride: int
 
 

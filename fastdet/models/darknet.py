@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from fastdet.errors import FastdetError
+from fastdet.framing import Size, size_name
 from fastdet.models.backbone import Backbone, FeatureMap, chain_parameters_up_to
 from fastdet.models.detector import Normalization
 from fastdet.models.layers import conv_norm
@@ -41,7 +42,7 @@ def is_body(backbone: str | os.PathLike[str] | list[Any]) -> bool:
 class Darknet(Backbone):
     """Convolutions with batch norm and leaky ReLU, and max pools. The body is checked before anything is allocated."""
 
-    def __init__(self, body: str | os.PathLike[str] | list[Any], input_size: int) -> None:
+    def __init__(self, body: str | os.PathLike[str] | list[Any], input_size: Size) -> None:
         super().__init__()
         source = "The YOLOv1 body" if isinstance(body, list) else str(body)
         self.body = copy.deepcopy(body) if isinstance(body, list) else read_body(source)
@@ -63,7 +64,9 @@ class Darknet(Backbone):
         return chain_parameters_up_to(self.layers, stride)
 
 
-def leaky_conv(inputs: int, outputs: int, kernel: int, stride: int = 1, padding: int | None = None) -> list[nn.Module]:
+def leaky_conv(
+    inputs: int, outputs: int, kernel: int, stride: int | tuple[int, int] = 1, padding: int | None = None
+) -> list[nn.Module]:
     return [*conv_norm(inputs, outputs, kernel, stride, padding), nn.LeakyReLU(LEAKY_SLOPE, inplace=True)]
 
 
@@ -111,19 +114,19 @@ def _expand(body: list[Any], source: str) -> list[_Layer]:
     return layers
 
 
-def _measure(layers: list[_Layer], input_size: int, source: str) -> FeatureMap:
+def _measure(layers: list[_Layer], input_size: Size, source: str) -> FeatureMap:
     """The last map's shape, once the body is known to fit the input and the limits."""
-    channels, side, total_stride = 3, input_size, 1
+    channels, (width, height), total_stride = 3, input_size, 1
     weights = activations = 0
     for number, (kernel, outputs, stride, padding) in enumerate(layers, start=1):
-        side = (side + 2 * padding - kernel) // stride + 1
-        if side < 1:
-            raise FastdetError(f"{source} leaves nothing of a {input_size}-pixel image at layer {number}")
+        width, height = ((side + 2 * padding - kernel) // stride + 1 for side in (width, height))
+        if min(width, height) < 1:
+            raise FastdetError(f"{source} leaves nothing of a {size_name(input_size)} image at layer {number}")
         weights += channels * (outputs or 0) * kernel**2
         channels, total_stride = outputs or channels, total_stride * stride
-        activations += channels * side**2
+        activations += channels * width * height
         if weights > MAX_WEIGHTS:
             raise FastdetError(f"{source} has more than {MAX_WEIGHTS:,} weights")
         if activations > MAX_ACTIVATIONS:
             raise FastdetError(f"{source} has more than {MAX_ACTIVATIONS:,} activations per image")
-    return FeatureMap(channels, side, total_stride)
+    return FeatureMap(channels, (width, height), total_stride)

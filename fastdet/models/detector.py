@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fastdet import ops
 from fastdet.errors import FastdetError
+from fastdet.framing import Framing, Size, side_or_pair
 from fastdet.models.backbone import Backbone
 from fastdet.pixel_format import DEFAULT_PIXEL_FORMAT
 
@@ -28,7 +29,7 @@ class Detector(nn.Module, ABC):
     """A one-stage detector. Boxes are `x1, y1, x2, y2` in 0..1, and ground truth is padded as for `fastdet.ops`.
 
     Attributes:
-        input_size: the side of the square images that `forward` takes.
+        input_size: the side of the square images that `forward` takes, or else their width and height.
         min_score: the threshold that prediction uses by default. Training sets it to the best on validation images.
         max_detections: the default cap per image. Training raises it for crowded images.
         pixel_format: how 16-bit images are brought to 0..255. Training measures their range.
@@ -42,14 +43,15 @@ class Detector(nn.Module, ABC):
     _pixel_shift: Tensor
 
     def __init__(
-        self, num_classes: int, classes: Sequence[str] | None, input_size: int, normalization: Normalization
+        self, num_classes: int, classes: Sequence[str] | None, input_size: Size, normalization: Normalization
     ) -> None:
         super().__init__()
         if num_classes < 1:
             raise FastdetError(f"num_classes must be at least 1, got {num_classes}")
         self._num_classes = int(num_classes)
         self.classes = [f"class_{label}" for label in range(num_classes)] if classes is None else classes
-        self.input_size = input_size
+        self.input_size = side_or_pair(input_size)
+        self._framing = Framing(input_size)
         self.normalization = Normalization(*([float(value) for value in values] for values in normalization))
         if not all(map(math.isfinite, [*normalization[0], *normalization[1]])) or 0 in normalization[1]:
             raise FastdetError(f"The mean and std must be finite, and the std not 0: got {self.normalization}")
@@ -79,9 +81,20 @@ class Detector(nn.Module, ABC):
             raise FastdetError(f"Got {len(names)} class names for {self.num_classes} classes (the background is none)")
         self._classes = list(names)
 
+    @property
+    def framing(self) -> Framing:
+        """How prediction shows images to the model. They are stretched, until training or you assign another."""
+        return self._framing
+
+    @framing.setter
+    def framing(self, framing: Framing) -> None:
+        if framing.size != self._framing.size:
+            raise FastdetError(f"The model takes inputs of {self._framing.size}, but the framing gives {framing.size}")
+        self._framing = framing
+
     def forward(self, images: Tensor) -> Any:
-        """Raw outputs for `images [B,3,size,size]`: RGB in 0..255, uint8 or float."""
-        expected = (3, self.input_size, self.input_size)
+        """Raw outputs for `images [B,3,height,width]`: RGB in 0..255, uint8 or float."""
+        expected = (3, *reversed(self._framing.size))
         if tuple(images.shape[1:]) != expected:
             raise ValueError(f"images must have shape [B, {', '.join(map(str, expected))}], got {list(images.shape)}")
         normalized = images.to(self._pixel_scale.dtype) * self._pixel_scale + self._pixel_shift
@@ -148,6 +161,7 @@ class Detector(nn.Module, ABC):
         """A copy that predicts `classes`. Those that this model knows, by name, keep their weights."""
         copy = self.from_config(self.config(), classes, self.normalization)
         copy.min_score, copy.max_detections, copy.pixel_format = self.min_score, self.max_detections, self.pixel_format
+        copy.framing = self.framing
         copy.start_at_background()
         self._copy_weights_to(copy)
         return copy

@@ -40,7 +40,9 @@ def he_initialize(layer: nn.Conv2d) -> None:
         nn.init.zeros_(layer.bias)
 
 
-def conv_norm(inputs: int, outputs: int, kernel: int, stride: int = 1, padding: int | None = None) -> list[nn.Module]:
+def conv_norm(
+    inputs: int, outputs: int, kernel: int, stride: int | tuple[int, int] = 1, padding: int | None = None
+) -> list[nn.Module]:
     """A convolution and its batch norm. The default padding keeps the size."""
     padding = kernel // 2 if padding is None else padding
     return [nn.Conv2d(inputs, outputs, kernel, stride, padding, bias=False), nn.BatchNorm2d(outputs)]

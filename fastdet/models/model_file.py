@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fastdet.errors import FastdetError
+from fastdet.framing import DEFAULT_OVERLAP, Framing
 from fastdet.models.allocation import WeightLimitExceeded, weight_limit
 from fastdet.models.detector import DEFAULT_MAX_DETECTIONS, DEFAULT_MIN_SCORE, Detector, Normalization, unwrap
 from fastdet.models.foreign import import_ssd
@@ -84,7 +85,14 @@ def _model_path(path: Path) -> Path:
 
 
 def describe(model: Detector) -> dict[str, Any]:
-    preprocessing = {"size": model.input_size, "resize": "stretch", "color": "rgb", **model.normalization._asdict()}
+    framing = model.framing
+    preprocessing: dict[str, Any] = {
+        "size": model.input_size,
+        "resize": "letterbox" if framing.keep_aspect else "stretch",
+    }
+    preprocessing |= {"color": "rgb", **model.normalization._asdict()}
+    if framing.tile is not None:
+        preprocessing |= {"tile": framing.tile, "tile_overlap": framing.overlap}
     pixels = {"pixel_range": model.pixel_format.range, "fourth_band_is_alpha": model.pixel_format.fourth_band_is_alpha}
     return {
         "architecture": model.architecture,
@@ -133,6 +141,8 @@ def _build(description: Mapping[str, Any]) -> Detector:
     normalization = Normalization(preprocessing["mean"], preprocessing["std"])
     model = ARCHITECTURES[description["architecture"]].from_config(config, description["classes"], normalization)
     model.min_score, model.max_detections = min_score, max_detections
+    tiles = preprocessing.get("tile"), preprocessing.get("tile_overlap", DEFAULT_OVERLAP)
+    model.framing = Framing(preprocessing["size"], preprocessing["resize"] == "letterbox", *tiles)
     model.pixel_format = PixelFormat(preprocessing["pixel_range"], preprocessing["fourth_band_is_alpha"])
     return model
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from torch import Tensor
 
 from fastdet.errors import FastdetError
+from fastdet.framing import Size
 from fastdet.models.backbone import Backbone
 from fastdet.models.detector import Normalization
 from fastdet.models.tensor_files import brief, check_finite, read_tensors
@@ -16,8 +17,8 @@ from fastdet.models.vgg import CAFFE_NORMALIZATION, VGG16, download_vgg16
 Pretrained = bool | str | os.PathLike[str]
 
 
-def build_vgg16(pretrained: Pretrained) -> tuple[Backbone, Normalization]:
-    backbone = VGG16()
+def build_vgg16(input_size: Size, pretrained: Pretrained) -> tuple[Backbone, Normalization]:
+    backbone = VGG16(input_size)
     if pretrained is False:
         return backbone, CAFFE_NORMALIZATION
     try:
@@ -28,7 +29,7 @@ def build_vgg16(pretrained: Pretrained) -> tuple[Backbone, Normalization]:
     return backbone, normalization
 
 
-def build_timm(name: str, input_size: int, pretrained: Pretrained) -> tuple[Backbone, Normalization]:
+def build_timm(name: str, input_size: Size, pretrained: Pretrained) -> tuple[Backbone, Normalization]:
     backbone = TimmBackbone(name, input_size, download=pretrained is True)
     if not isinstance(pretrained, bool):
         try:

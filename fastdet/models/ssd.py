@@ -1,4 +1,4 @@
-"""SSD300 (Liu et al., 2016)."""
+"""SSD (Liu et al., 2016)."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -10,14 +10,16 @@ from torch import Tensor, nn
 
 from fastdet import ops
 from fastdet.errors import FastdetError
+from fastdet.framing import SizeLike, parse_size
 from fastdet.models.detector import Detector, Normalization
 from fastdet.models.layers import he_initialize
 from fastdet.models.losses import MultiBoxLoss
 from fastdet.models.pretrained import Pretrained, build_timm, build_vgg16
-from fastdet.models.priors import IMAGE_SIZE, PriorLayout
+from fastdet.models.priors import PriorLayout
 from fastdet.models.ssd_necks import PaperNeck, TopDownNeck
 from fastdet.ops.detection.reference import ssd_candidates
 
+MIN_INPUT_SIDE = 64
 _OFFSETS = 4
 _PAPER_VARIANCES = (0.1, 0.2)
 _STARTING_OBJECT_PROBABILITY = 0.01
@@ -31,13 +33,14 @@ class SSDOutputs(NamedTuple):
 
 
 class SSD300(Detector):
-    """The Single Shot MultiBox Detector for 300 x 300 images.
+    """The Single Shot MultiBox Detector, by default for 300 x 300 images.
 
     Args:
         num_classes: object classes, without the background.
         backbone: "vgg16" for the paper's network, or any timm model's name.
         pretrained: True downloads the backbone's ImageNet weights; a path reads them from that file.
         classes: the class names.
+        input_size: the side of the input images, or their width and height. With VGG16, 512 is the paper's SSD512.
         priors: a `PriorLayout`, or those of its fields that should differ from the defaults. Maps and steps default to
             the backbone's.
         variances: the scales of the centre and size offsets, in the loss and in decoding.
@@ -62,6 +65,7 @@ class SSD300(Detector):
         *,
         pretrained: Pretrained = False,
         classes: Sequence[str] | None = None,
+        input_size: SizeLike = 300,
         priors: PriorLayout | Mapping[str, Any] | None = None,
         variances: tuple[float, float] = _PAPER_VARIANCES,
         normalization: Normalization | None = None,
@@ -69,22 +73,24 @@ class SSD300(Detector):
         if len(variances) != 2 or not all(0 < variance < math.inf for variance in variances):
             raise FastdetError(f"variances must be two positive numbers, got {variances}")
         is_paper = backbone == "vgg16"
-        network, expected = build_vgg16(pretrained) if is_paper else build_timm(backbone, IMAGE_SIZE, pretrained)
-        super().__init__(num_classes, classes, IMAGE_SIZE, normalization or expected)
+        size = parse_size("input_size", input_size, MIN_INPUT_SIDE)
+        network, expected = build_vgg16(size, pretrained) if is_paper else build_timm(backbone, size, pretrained)
+        super().__init__(num_classes, classes, size, normalization or expected)
         self.backbone_name = backbone
         self.backbone = network
-        self.neck = PaperNeck(network.maps) if is_paper else TopDownNeck(network.maps)
-        channels, sides, strides = zip(*self.neck.maps, strict=True)
+        self.neck = (PaperNeck if is_paper else TopDownNeck)(network.maps, size)
+        usual = PriorLayout.for_maps(size, self.neck.cells, self.neck.steps)
         if not isinstance(priors, PriorLayout):
-            priors = replace(PriorLayout(maps=sides, steps=strides), **(priors or {}))
-        if tuple(priors.maps) != sides:
-            raise FastdetError(f"The priors are for maps {tuple(priors.maps)}, but {backbone} gives {sides}")
+            priors = replace(usual, **(priors or {}))
+        priors = replace(priors, input_size=size)
+        if priors.maps != usual.maps:
+            raise FastdetError(f"The priors are for maps {priors.maps}, but {backbone} gives {usual.maps}")
         self.prior_layout = priors
         self.register_buffer("priors", priors.generate(), persistent=False)
         # One convolution per source gives each prior's offsets and logits together, so a source is read once.
         self._slots = self._first_class_slot + num_classes
         self.heads = nn.ModuleList()
-        for inputs, per_cell in zip(channels, priors.per_cell, strict=True):
+        for inputs, per_cell in zip(self.neck.channels, priors.per_cell, strict=True):
             head = nn.Conv2d(inputs, per_cell * self._slots, 3, padding=1)
             he_initialize(head)
             self.heads.append(head)
@@ -131,7 +137,8 @@ class SSD300(Detector):
             self.get_parameter(f"{name}.bias").zero_().view(-1, self._slots)[:, _OFFSETS] = math.log(odds)
 
     def config(self) -> dict[str, Any]:
-        config: dict[str, Any] = {"backbone": self.backbone_name, "priors": asdict(self.prior_layout)}
+        priors = {name: value for name, value in asdict(self.prior_layout).items() if name != "input_size"}
+        config: dict[str, Any] = {"backbone": self.backbone_name, "input_size": self.input_size, "priors": priors}
         variances = tuple(getattr(self.criterion, "variances", _PAPER_VARIANCES))  # users may bring their own loss
         return config if variances == _PAPER_VARIANCES else config | {"variances": variances}
 

@@ -1,33 +1,45 @@
-"""The layers between a backbone and SSD's heads, which turn its maps into six sources."""
+"""The layers between a backbone and SSD's heads, which turn its maps into six or seven sources."""
 
 from collections.abc import Sequence
 
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from fastdet.framing import Size
 from fastdet.models.backbone import FeatureMap
 from fastdet.models.layers import ConvReLU, L2Norm, conv_norm
-from fastdet.models.priors import IMAGE_SIZE
-
-_LEVELS = 6
+from fastdet.models.priors import level_count
 
 
 class Neck(nn.Module):
-    """Refines the backbone's maps, then appends coarser ones with pairs of 1 x 1 and 3 x 3 convolutions."""
+    """Refines the backbone's maps, then appends coarser ones with pairs of 1 x 1 and 3 x 3 convolutions.
 
-    def __init__(self, maps: Sequence[FeatureMap], extra_widths: Sequence[int]) -> None:
+    For each source, it gives the `channels`, and the `cells` and the `steps` between them, across and down.
+    """
+
+    def __init__(self, maps: Sequence[FeatureMap], input_size: Size, extra_widths: Sequence[int]) -> None:
         super().__init__()
-        self.maps = list(maps)
+        self.channels, self.cells = [own.channels for own in maps], [own.size for own in maps]
+        self.steps = [(own.stride, own.stride) for own in maps]
         self.extras = nn.ModuleList()
-        for width in extra_widths:
-            channels, side, stride = self.maps[-1]
-            if side in (3, 5):  # without padding, as the paper's last two
-                shrink, side = ConvReLU(width // 2, width, 3), side - 2
-            else:  # with a stride on a 1 x 1 map, oneDNN leaves part of the bfloat16 gradient uninitialised
-                shrink, side = ConvReLU(width // 2, width, 3, min(side, 2), 1), (side + 1) // 2
-            stride = IMAGE_SIZE // side if side <= 3 else 2 * stride  # the coarsest cells are spread over the image
-            self.extras.append(nn.Sequential(ConvReLU(channels, width // 2, 1), shrink))
-            self.maps.append(FeatureMap(width, side, stride))
+        for width in extra_widths[: max(level_count(input_size) - len(maps), 0)]:
+            shrink, cells = self._shrinking_layer(width, self.cells[-1])
+            self.extras.append(nn.Sequential(ConvReLU(self.channels[-1], width // 2, 1), shrink))
+            across, down = (  # the coarsest cells are spread over the image
+                side // count if count <= 3 else 2 * step
+                for side, count, step in zip(input_size, cells, self.steps[-1], strict=True)
+            )
+            self.channels.append(width)
+            self.cells.append(cells)
+            self.steps.append((across, down))
+
+    def _shrinking_layer(self, width: int, cells: Size) -> tuple[ConvReLU, Size]:
+        across, down = cells
+        if cells in ((3, 3), (5, 5)):  # without padding, as SSD300's last two
+            return ConvReLU(width // 2, width, 3), (across - 2, down - 2)
+        # With a stride along a side of 1, oneDNN leaves part of the bfloat16 gradient uninitialised.
+        stride = min(down, 2), min(across, 2)
+        return ConvReLU(width // 2, width, 3, stride, 1), ((across + 1) // 2, (down + 1) // 2)
 
     def forward(self, features: list[Tensor]) -> list[Tensor]:
         sources = self._refine(features)
@@ -40,11 +52,16 @@ class Neck(nn.Module):
 
 
 class PaperNeck(Neck):
-    """For VGG16: L2Norm on the first map, and four extras."""
+    """For VGG16: L2Norm on the first map, and four or five extras."""
 
-    def __init__(self, maps: Sequence[FeatureMap]) -> None:
-        super().__init__(maps, (512, 256, 256, 256))
+    def __init__(self, maps: Sequence[FeatureMap], input_size: Size) -> None:
+        super().__init__(maps, input_size, (512, 256, 256, 256, 256))
         self.l2norm = L2Norm(maps[0].channels)
+
+    def _shrinking_layer(self, width: int, cells: Size) -> tuple[ConvReLU, Size]:
+        if cells == (2, 2):  # as SSD512's last
+            return ConvReLU(width // 2, width, 4, padding=1), (1, 1)
+        return super()._shrinking_layer(width, cells)
 
     def _refine(self, features: list[Tensor]) -> list[Tensor]:
         return [self.l2norm(features[0]), features[1]]
@@ -58,8 +75,9 @@ class TopDownNeck(Neck):
 
     WIDTH = 128
 
-    def __init__(self, maps: Sequence[FeatureMap]) -> None:
-        super().__init__([own._replace(channels=self.WIDTH) for own in maps], [self.WIDTH] * (_LEVELS - len(maps)))
+    def __init__(self, maps: Sequence[FeatureMap], input_size: Size) -> None:
+        narrowed = [own._replace(channels=self.WIDTH) for own in maps]
+        super().__init__(narrowed, input_size, [self.WIDTH] * level_count(input_size))
         self.laterals = nn.ModuleList(nn.Sequential(*conv_norm(own.channels, self.WIDTH, 1)) for own in maps)
 
     def _refine(self, features: list[Tensor]) -> list[Tensor]:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fastdet.errors import FastdetError
+from fastdet.framing import Size, side_or_pair, size_name
 from fastdet.models.backbone import Backbone, FeatureMap
 from fastdet.models.detector import Normalization
 from fastdet.models.tensor_files import download_weights_error
@@ -22,7 +23,7 @@ _PATCH_MULTIPLE = 32  # transformers want whole patches and windows
 class TimmBackbone(Backbone):
     """The last feature map of each stride from 8 up."""
 
-    def __init__(self, name: str, input_size: int, download: bool) -> None:
+    def __init__(self, name: str, input_size: Size, download: bool) -> None:
         super().__init__()
         self.name = name
         self.input_size = input_size
@@ -35,9 +36,12 @@ class TimmBackbone(Backbone):
         try:
             features = self._probe()
         except FastdetError:  # some, such as HRNet, add maps together whose sides must halve evenly
-            self._padding = -input_size % _PATCH_MULTIPLE
+            self._padding = _padding_for(input_size)
             features = self._probe()
-        self.maps = [FeatureMap(self._channels[i], features[i].shape[-1], self._strides[i]) for i in self._chosen]
+        self.maps = [
+            FeatureMap(self._channels[i], (features[i].shape[3], features[i].shape[2]), self._strides[i])
+            for i in self._chosen
+        ]
         # DistributedDataParallel waits for a gradient of every trainable parameter.
         used = set(self._parameters_behind([features[index] for index in self._chosen]))
         for parameter in set(self.parameters()) - used:
@@ -100,7 +104,8 @@ class TimmBackbone(Backbone):
         return dict(whole.state_dict())
 
     def _all_features(self, images: Tensor) -> list[Tensor]:
-        features: list[Tensor] = self.net(F.pad(images, (0, self._padding) * 2) if self._padding else images)
+        right, below = self._padding
+        features: list[Tensor] = self.net(F.pad(images, (0, right, 0, below)) if right or below else images)
         if getattr(self.net, "output_fmt", "NCHW") == "NHWC":
             return [feature.permute(0, 3, 1, 2) for feature in features]
         return features
@@ -108,12 +113,13 @@ class TimmBackbone(Backbone):
     def _probe(self) -> list[Tensor]:
         """The features of a blank image: the only way to learn sizes and dependencies that works for every model."""
         modes = {module: module.training for module in self.modules()}
-        blank = next(self.parameters()).new_zeros(1, 3, self.input_size, self.input_size)
+        blank = next(self.parameters()).new_zeros(1, 3, *reversed(self.input_size))
         try:
             with torch.enable_grad():
                 return self.eval()._all_features(blank)
         except (AssertionError, RuntimeError) as error:
-            raise FastdetError(f"Backbone {self.name} cannot take {self.input_size}-pixel images: {error}") from error
+            size = size_name(self.input_size)
+            raise FastdetError(f"Backbone {self.name} cannot take images of {size}: {error}") from error
         finally:
             self.train()  # drops what the probe left in caches
             for module, mode in modes.items():
@@ -143,14 +149,19 @@ def _quiet_loading() -> Iterator[None]:
         logger.setLevel(level)
 
 
-def _size_options(is_fixed: bool, input_size: int) -> tuple[dict[str, Any], int]:
+def _padding_for(input_size: Size) -> Size:
+    return -input_size[0] % _PATCH_MULTIPLE, -input_size[1] % _PATCH_MULTIPLE
+
+
+def _size_options(is_fixed: bool, input_size: Size) -> tuple[dict[str, Any], Size]:
     """What a model that is built for one size must be told, and the padding that brings images to that size."""
-    padding = -input_size % _PATCH_MULTIPLE
-    return ({"img_size": input_size + padding}, padding) if is_fixed else ({}, 0)
+    right, below = _padding_for(input_size)
+    padded = side_or_pair((input_size[1] + below, input_size[0] + right))  # timm puts the height first
+    return ({"img_size": padded}, (right, below)) if is_fixed else ({}, (0, 0))
 
 
-def _create(name: str, input_size: int, download: bool) -> tuple[Any, int]:
-    """The feature extractor, and the pixels to add below and right of an image for it."""
+def _create(name: str, input_size: Size, download: bool) -> tuple[Any, Size]:
+    """The feature extractor, and the pixels to add right of and below an image for it."""
     import timm
 
     # This also refuses `hf-hub:` names, with which merely opening a model file would fetch from any repository.
@@ -169,9 +180,9 @@ def _create(name: str, input_size: int, download: bool) -> tuple[Any, int]:
     except Exception as error:  # the hub client, its HTTP library and timm share no narrower base
         if download and "size mismatch" in str(error):
             raise FastdetError(
-                f"timm cannot fit the pretrained weights of {name} to {input_size}-pixel images; choose another "
-                "backbone, or train from scratch with --no-pretrained"
+                f"timm cannot fit the pretrained weights of {name} to images of {size_name(input_size)}; choose "
+                "another backbone, or train from scratch with --no-pretrained"
             ) from error
         if download and not isinstance(error, AssertionError | AttributeError | TypeError):
             raise download_weights_error(name, error) from error
-        raise FastdetError(f"timm cannot make {name} a {input_size}-pixel feature extractor: {error}") from error
+        raise FastdetError(f"timm cannot make {name} a {size_name(input_size)} feature extractor: {error}") from error

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
+from fastdet.framing import Size
 from fastdet.models.backbone import Backbone, FeatureMap, chain_parameters_up_to
 from fastdet.models.detector import Normalization
 from fastdet.models.layers import ConvReLU
@@ -26,9 +27,10 @@ _CONV4_3_END = 13  # ten convolutions and three pools
 class VGG16(Backbone):
     """Gives conv4_3 (38 x 38) and fc7 (19 x 19) for 300-pixel images."""
 
-    def __init__(self) -> None:
+    def __init__(self, input_size: Size = (300, 300)) -> None:
         super().__init__()
-        self.maps = [FeatureMap(512, 38, 8), FeatureMap(1024, 19, 16)]
+        width, height = ((side // 4 + 1) // 2 for side in input_size)  # only the third pool rounds up
+        self.maps = [FeatureMap(512, (width, height), 8), FeatureMap(1024, (width // 2, height // 2), 16)]
         self.layers = nn.ModuleList()
         inputs = 3
         for number, widths in enumerate(_STAGES, start=1):

@@ -1,5 +1,6 @@
 """YOLOv1 (Redmon et al., 2016)."""
 
+import math
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from fastdet import ops
 from fastdet.errors import FastdetError, option_name
+from fastdet.framing import Size, SizeLike, parse_size
 from fastdet.models.backbone import Backbone, FeatureMap
 from fastdet.models.darknet import LEAKY_SLOPE, MAX_WEIGHTS, UNIT_NORMALIZATION, Darknet, is_body, leaky_conv
 from fastdet.models.detector import Detector, Normalization
@@ -16,7 +18,6 @@ from fastdet.models.losses import YoloLoss
 from fastdet.models.pretrained import Pretrained, build_timm
 from fastdet.ops.yolo.reference import yolo_candidates
 
-MAX_INPUT_SIZE = 4096
 _BOX_SLOTS = 5
 _STARTING_ROOT_SIZES = (0.6, 0.25)  # of a cell's first and last box
 _CONV_HEAD_WIDTH = 256
@@ -36,7 +37,7 @@ class YOLOv1(Detector):
         boxes_per_cell: B in the paper.
         hidden: the width of the "fc" head.
         dropout: the "fc" head's dropout probability.
-        input_size: the side of the input images.
+        input_size: the side of the input images, or their width and height.
         normalization: mean and standard deviation of the input, if not the backbone's.
 
     Example:
@@ -59,7 +60,7 @@ class YOLOv1(Detector):
         boxes_per_cell: int = 2,
         hidden: int = 4096,
         dropout: float = 0.2,
-        input_size: int = 448,
+        input_size: SizeLike = 448,
         normalization: Normalization | None = None,
     ) -> None:
         if head is None:
@@ -71,11 +72,12 @@ class YOLOv1(Detector):
                 f"{option_name('boxes_per_cell')} and {option_name('hidden')} must be at least 1, and "
                 f"{option_name('dropout')} from 0 to below 1"
             )
-        if not 1 <= grid_size <= input_size <= MAX_INPUT_SIZE:
-            rule = f"1 <= {option_name('grid_size')} <= {option_name('input_size')} <= {MAX_INPUT_SIZE}"
+        size = parse_size("input_size", input_size)
+        if not 1 <= grid_size <= min(size):
+            rule = f"1 <= {option_name('grid_size')} <= {option_name('input_size')}"
             raise FastdetError(f"Need {rule}, got {grid_size}, {input_size}")
-        network, expected = _build_backbone(backbone, input_size, pretrained)
-        super().__init__(num_classes, classes, input_size, normalization or expected)
+        network, expected = _build_backbone(backbone, size, pretrained)
+        super().__init__(num_classes, classes, size, normalization or expected)
         self.backbone = network
         self.grid_size = grid_size
         self.boxes_per_cell = boxes_per_cell
@@ -86,7 +88,7 @@ class YOLOv1(Detector):
             "boxes_per_cell": boxes_per_cell,
             "hidden": hidden,
             "dropout": dropout,
-            "input_size": input_size,
+            "input_size": self.input_size,
         }
         self._slots = num_classes + _BOX_SLOTS * boxes_per_cell
         self._is_dense = head == "fc"
@@ -95,7 +97,7 @@ class YOLOv1(Detector):
         self.criterion = YoloLoss(num_classes)
 
     def _dense_head(self, features: FeatureMap, hidden: int, dropout: float) -> nn.Sequential:
-        inputs, outputs = features.channels * features.side**2, self.grid_size**2 * self._slots
+        inputs, outputs = features.channels * math.prod(features.size), self.grid_size**2 * self._slots
         _check_head_size(hidden * (inputs + outputs))
         return nn.Sequential(
             nn.Flatten(),
@@ -109,9 +111,9 @@ class YOLOv1(Detector):
         width = min(_CONV_HEAD_WIDTH, features.channels)
         _check_head_size(width * self._slots)
         # On a 1 x 1 map a stride changes nothing, but oneDNN then leaves part of the bfloat16 gradient uninitialised.
-        stride = 2 if features.side >= max(2 * self.grid_size - 1, 2) else 1
-        layers = leaky_conv(features.channels, width, 3, stride)
-        if (features.side - 1) // stride + 1 != self.grid_size:
+        across, down = (2 if side >= max(2 * self.grid_size - 1, 2) else 1 for side in features.size)
+        layers = leaky_conv(features.channels, width, 3, (down, across))
+        if {(features.size[0] - 1) // across + 1, (features.size[1] - 1) // down + 1} != {self.grid_size}:
             layers.append(nn.Upsample((self.grid_size, self.grid_size), mode="bilinear"))
         layers += leaky_conv(width, width, 3)
         # The outputs must be precise within 0..1, and small inputs keep each optimiser step from jolting them.
@@ -163,7 +165,7 @@ class YOLOv1(Detector):
 
 
 def _build_backbone(
-    backbone: str | os.PathLike[str] | list[Any], input_size: int, pretrained: Pretrained
+    backbone: str | os.PathLike[str] | list[Any], input_size: Size, pretrained: Pretrained
 ) -> tuple[Backbone, Normalization]:
     if not is_body(backbone):
         return build_timm(str(backbone), input_size, pretrained)

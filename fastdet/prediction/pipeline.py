@@ -8,21 +8,22 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from fastdet.data import resize_image
+from fastdet.data import View
 from fastdet.data.images.decoding import Pixels
 from fastdet.errors import FastdetError
+from fastdet.framing import Framing, Size, Tile
 from fastdet.hardware import usable_cores
 from fastdet.ops import Detections
-from fastdet.prediction.postprocess import to_pixels
+from fastdet.prediction.merging import Found, Merging, merge, place, unpadded
 from fastdet.prediction.sources import ErrorHandler, Frame
 
 Item = TypeVar("Item")
-Size = tuple[int, int]
 Detect = Callable[[Tensor], tuple[Detections, Tensor]]  # also gives each image's best score, passed or not
 
 _BATCHES_DECODED_AHEAD = 2
@@ -30,18 +31,55 @@ _MAX_THREADS = 16  # more only queue for the GIL
 _MAX_HELD_BYTES = 128 << 20  # per batch, of video frames and arrays, which stay whole until their result is out
 
 
+class Result(NamedTuple):
+    frame: Frame
+    size: Size
+    found: Found  # in the frame's pixels
+    best_score: float  # passed or not; negative if the model's outputs were not finite
+    most_in_a_tile: int  # to tell whether the cap on detections was reached
+
+
+@dataclass
+class _Image:
+    """A frame on its way through the model. It has a size and tiles once it has been read, or else an error."""
+
+    frame: Frame
+    size: Size = (0, 0)
+    tiles: list[Tile] = field(default_factory=list)
+    error: FastdetError | None = None
+
+    def read(self, framing: Framing) -> Pixels | None:
+        try:
+            pixels = self.frame.read()
+            self.size = pixels.shape[1], pixels.shape[0]
+            self.tiles = framing.tiles(*self.size)
+        except FastdetError as error:
+            self.error = error
+            return None
+        return pixels
+
+
+class _Row(NamedTuple):
+    """One input of the model."""
+
+    image: _Image
+    tile: int
+
+
 class _Batch(NamedTuple):
-    frames: list[Frame]
-    images: Tensor  # uint8 [B,size,size,3]
-    sizes: list[Future[Size]]
+    rows: list[_Row]
+    images: Tensor  # uint8 [B,height,width,3]
+    filled: list[Future[None]]
 
 
 class _Launched(NamedTuple):
-    frames: list[Frame]
-    sizes: list[Size | None]  # None for a frame that could not be read
+    rows: list[_Row]
     detections: Detections
     best_scores: Tensor
     arrived: torch.cuda.Event | None
+
+
+_Job = tuple[_Row, Pixels | None]  # with the image's pixels, if they have been read
 
 
 def thread_count() -> int:
@@ -72,70 +110,103 @@ def detect_frames(
     frames: Iterable[Frame],
     detect: Detect,
     *,
-    input_size: int,
+    framing: Framing,
+    merging: Merging,
     batch_size: int,
     device: torch.device,
     on_error: ErrorHandler,
-) -> Generator[tuple[Frame, Size, dict[str, Tensor], float]]:
-    """Each readable frame in order, with its width and height, its detections in pixels, and its best score."""
+) -> Generator[Result]:
+    """Each readable frame's result, in order. `detect` gets batches of whole frames or of their tiles."""
     on_gpu = device.type == "cuda"
     with thread_pool() as pool:
-        batches = _start_decoding(_group(frames, batch_size), input_size, on_gpu, pool)
+        images = map(_Image, frames)
+        jobs = _tile_jobs(images, framing, pool) if framing.tile else ((_Row(image, 0), None) for image in images)
+        batches = _start_filling(jobs, framing, batch_size, on_gpu, pool)
         launched = (_launch(batch, detect, device, on_error) for batch in ahead(batches, _BATCHES_DECODED_AHEAD))
-        for batch in ahead(launched, 1 if on_gpu else 0):
-            if batch.arrived is not None:
-                batch.arrived.synchronize()
-            found = to_pixels(batch.detections, [size or (0, 0) for size in batch.sizes])
-            rows = zip(batch.frames, batch.sizes, found, batch.best_scores.tolist(), strict=True)
-            yield from ((frame, size, own, best) for frame, size, own, best in rows if size)
+        rows = (row for batch in ahead(launched, 1 if on_gpu else 0) for row in _readable_rows(batch))
+        parts: list[tuple[Found, float, int]] = []
+        for (image, _), part in rows:
+            parts.append(part)
+            if len(parts) == len(image.tiles):
+                found, best_scores, counts = zip(*parts, strict=True)
+                best_score = min(best_scores) if min(best_scores) < 0 else max(best_scores)
+                yield Result(image.frame, image.size, merge(found, merging), best_score, max(counts))
+                parts = []
 
 
-def _group(frames: Iterable[Frame], batch_size: int) -> Iterator[list[Frame]]:
-    group: list[Frame] = []
-    held_bytes = 0
-    for frame in frames:
-        group.append(frame)
-        held_bytes += 0 if frame.pixels is None else frame.pixels.nbytes
-        if len(group) == batch_size or held_bytes >= _MAX_HELD_BYTES:
-            yield group
-            group, held_bytes = [], 0
-    if group:
-        yield group
+def _tile_jobs(images: Iterator[_Image], framing: Framing, pool: ThreadPoolExecutor) -> Iterator[_Job]:
+    """Each image is decoded once for all its tiles, and meanwhile the next, unless that would hold two large ones."""
+
+    def start_next() -> tuple[_Image, Future[Pixels | None]] | None:
+        image = next(images, None)
+        return None if image is None else (image, pool.submit(image.read, framing))
+
+    following = start_next()
+    while following is not None:
+        image, pixels = following[0], following[1].result()
+        is_large = pixels is not None and pixels.nbytes > _MAX_HELD_BYTES
+        following = None if is_large else start_next()
+        for tile in range(max(len(image.tiles), 1)):  # a row also carries an error to its place in the order
+            yield _Row(image, tile), pixels
+        if is_large:
+            del pixels
+            following = start_next()
 
 
-def _start_decoding(
-    groups: Iterable[list[Frame]], input_size: int, on_gpu: bool, pool: ThreadPoolExecutor
+def _start_filling(
+    jobs: Iterator[_Job], framing: Framing, batch_size: int, on_gpu: bool, pool: ThreadPoolExecutor
 ) -> Iterator[_Batch]:
-    rows = 0
-    for group in groups:
+    length = 0
+    while group := _next_group(jobs, batch_size):
         # cuDNN plans anew for each shape, which takes longer than running a last batch's spare rows.
-        rows = max(rows, len(group)) if on_gpu else len(group)
-        images = torch.empty(rows, input_size, input_size, 3, dtype=torch.uint8, device="cpu", pin_memory=on_gpu)
-        pixels = images.numpy()
-        pixels[len(group) :] = 0
-        yield _Batch(group, images, [pool.submit(_decode, frame, pixels[row]) for row, frame in enumerate(group)])
+        length = max(length, len(group)) if on_gpu else len(group)
+        images = torch.empty(length, *reversed(framing.size), 3, dtype=torch.uint8, device="cpu", pin_memory=on_gpu)
+        pictures = images.numpy()
+        pictures[len(group) :] = 0
+        filled = [pool.submit(_fill, pictures[index], *job, framing) for index, job in enumerate(group)]
+        rows = [row for row, _ in group]
+        del group  # which may hold a large image
+        yield _Batch(rows, images, filled)
 
 
-def _decode(frame: Frame, row: Pixels) -> Size:
-    image = frame.read()
-    row[:] = resize_image(image, len(row))
-    return image.shape[1], image.shape[0]
+def _next_group(jobs: Iterator[_Job], batch_size: int) -> list[_Job]:
+    group, held_bytes = [], 0
+    for row, pixels in jobs:
+        group.append((row, pixels))
+        held = row.image.frame.pixels if pixels is None else pixels
+        if held is not None and row.tile >= len(row.image.tiles) - 1:
+            held_bytes += held.nbytes
+        if len(group) == batch_size or held_bytes >= _MAX_HELD_BYTES:
+            break
+    return group
+
+
+def _fill(picture: Pixels, row: _Row, pixels: Pixels | None, framing: Framing) -> None:
+    if framing.tile is None:
+        pixels = row.image.read(framing)
+    picture[:] = 0 if pixels is None else View(row.image.tiles[row.tile].window).picture(pixels, framing.size)
 
 
 def _launch(batch: _Batch, detect: Detect, device: torch.device, on_error: ErrorHandler) -> _Launched:
     """Queues a batch's copy, model and copy back. On a GPU it waits for none of them."""
-    sizes: list[Size | None] = []
-    for row, size in enumerate(batch.sizes):
-        try:
-            sizes.append(size.result())
-        except FastdetError as error:
-            on_error(error)
-            sizes.append(None)
-            batch.images.numpy()[row] = 0
+    for row, filled in zip(batch.rows, batch.filled, strict=True):
+        filled.result()
+        if row.image.error is not None:
+            on_error(row.image.error)
 
     on_gpu = device.type == "cuda"
     found, best_scores = detect(batch.images.to(device, non_blocking=on_gpu).permute(0, 3, 1, 2))
     # A non-blocking copy from a GPU lands in pinned memory, and is whole once the event has passed.
-    best_scores, *columns = (part[: len(sizes)].to("cpu", non_blocking=on_gpu) for part in (best_scores, *found))
+    best_scores, *columns = (part[: len(batch.rows)].to("cpu", non_blocking=on_gpu) for part in (best_scores, *found))
     arrived = torch.cuda.current_stream(device).record_event() if on_gpu else None
-    return _Launched(batch.frames, sizes, Detections(*columns), best_scores, arrived)
+    return _Launched(batch.rows, Detections(*columns), best_scores, arrived)
+
+
+def _readable_rows(batch: _Launched) -> Iterator[tuple[_Row, tuple[Found, float, int]]]:
+    """Each with its detections in the image's pixels, its best score, and how many the model gave."""
+    if batch.arrived is not None:
+        batch.arrived.synchronize()
+    columns = zip(batch.rows, unpadded(batch.detections), batch.best_scores.tolist(), strict=True)
+    for row, found, best_score in columns:
+        if row.image.error is None:
+            yield row, (place(found, row.image.tiles[row.tile], row.image.size), best_score, len(found["scores"]))

@@ -9,9 +9,11 @@ from torch import Tensor
 
 from fastdet.data import Split
 from fastdet.errors import FastdetError, option_name
+from fastdet.framing import Framing
 from fastdet.models.detector import DEFAULT_MAX_DETECTIONS
 from fastdet.models.model_file import MAX_DETECTIONS_LIMIT
 from fastdet.ops import Detections
+from fastdet.prediction.merging import place, unpadded
 
 _DETECTIONS_PER_OBJECT = 2  # room for misses among the hits, and for somewhat more crowded images
 
@@ -42,15 +44,8 @@ def clip_to_image(boxes: Tensor) -> Tensor:
 def to_pixels(detections: Detections, sizes: Sequence[Sequence[int]] | Tensor) -> list[dict[str, Tensor]]:
     """One dict of `boxes`, `scores` and `labels` per image, on the CPU, with boxes clipped and in its pixels.
 
-    `detections` is in 0..1 coordinates, and `sizes` holds each image's width and height.
+    `detections` is in 0..1 of stretched images, and `sizes` holds each image's width and height.
     """
-    scale = torch.as_tensor(sizes, device="cpu").reshape(-1, 1, 2).repeat(1, 1, 2)
-    pixels = clip_to_image(detections.boxes.cpu()) * scale
-    columns = {"boxes": pixels, "scores": detections.scores, "labels": detections.labels}
-    # Every torch call gives up the GIL and queues for it behind the decoding threads; numpy's small copies do not.
-    arrays = {name: column.numpy(force=True) for name, column in columns.items()}
-    # Copies, so that a kept result holds neither its batch's padding nor pinned memory.
-    return [
-        {name: torch.from_numpy(array[image, :count].copy()) for name, array in arrays.items()}
-        for image, count in enumerate(detections.counts.tolist())
-    ]
+    whole = [(width, height) for width, height in torch.as_tensor(sizes).reshape(-1, 2).tolist()]
+    rows = zip(unpadded(detections), whole, strict=True)
+    return [place(found, Framing((1, 1)).tiles(*size)[0], size) for found, size in rows]

@@ -15,6 +15,7 @@ from fastdet.models import Detector, load_model
 from fastdet.models.detector import unwrap
 from fastdet.models.tensor_files import check_finite
 from fastdet.ops import Detections
+from fastdet.prediction.merging import Merging
 from fastdet.prediction.pipeline import detect_frames
 from fastdet.prediction.postprocess import detection_options
 from fastdet.prediction.prediction import Prediction
@@ -82,20 +83,21 @@ class Predictor:
         results = detect_frames(
             frames_of(source, self._model.pixel_format, on_error),
             self._detect,
-            input_size=self._model.input_size,
+            framing=self._model.framing,
+            merging=Merging(self.iou_threshold),
             batch_size=self.batch_size,
             device=self.device,
             on_error=on_error,
         )
         # Early Python 3.12 keeps a closed generator's locals, and with them the decoding threads.
         with closing(results):
-            for frame, size, found, best_score in results:
+            for frame, size, found, best_score, most_in_a_tile in results:
                 if best_score < 0:
                     advice = "" if self.dtype != torch.float16 else f"; give {option_name('precision')} float32"
                     raise FastdetError(f"The model's outputs for {frame.path or 'an image'} are not finite{advice}")
                 names = [self.classes[label] for label in found["labels"].tolist()]
                 fields: dict[str, Any] = {**found, "size": size, "path": frame.path, "frame": frame.number}
-                capped = len(names) == self.max_detections
+                capped = most_in_a_tile == self.max_detections
                 yield frame, Prediction(**fields, names=names, capped=capped, best_score=best_score)
 
     def _options(self) -> dict[str, Any]:

@@ -76,7 +76,7 @@ def test_a_users_body_is_read_from_yaml(tmp_path):
         (None, "needs a list"),
         (["M"], "no convolution"),
         ([[3, 8, 1], "M", [3, 8, 0, 1], [3, 8.5, 1, 1], "A"], r"(?s)entry 1: \[3, 8, 1\].*entry 3.*entry 4.*entry 5"),
-        ([[3, 8, 1, 1], *["M"] * 9], "nothing of a 448-pixel image at layer 10"),
+        ([[3, 8, 1, 1], *["M"] * 9], "nothing of a 448 x 448 image at layer 10"),
         ([[[1, 8, 1, 0], [1, 8, 1, 0], 10**12]], "more than 1,000 layers"),
         ([[1, 10**5, 448, 0], [1, 10**5, 1, 0]], "weights"),
         ([[1, 1, 1, 10**6]], "activations"),

@@ -11,8 +11,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdet.data.images.views import View, Window
+from fastdet.data.images.views import View
 from fastdet.errors import FastdetError
+from fastdet.framing import Window
 
 Boxes = NDArray[np.float32]
 ColorMatrix = NDArray[np.float64]

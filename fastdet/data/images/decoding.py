@@ -28,6 +28,7 @@ Pixels = NDArray[np.uint8]
 
 MAX_IMAGE_PIXELS = 1 << 27
 MAX_IMAGE_BYTES = 1 << 30
+_LARGE_COPY_BYTES = 64 << 20
 _TOO_LARGE = f"has more than the limit of {MAX_IMAGE_PIXELS:,} pixels"
 
 # Formats are recognised by content, so they are listed: some of Pillow's others start external programs.
@@ -135,7 +136,9 @@ def resize_image(image: Pixels, size: int | tuple[int, int]) -> Pixels:
     width, height = size if isinstance(size, tuple) else (size, size)
     if width >= image.shape[1] and height >= image.shape[0]:
         return np.asarray(cv2.resize(image, (width, height), interpolation=cv2.INTER_LINEAR))
-    # OpenCV's only filter that does not alias, INTER_AREA, takes several times as long as this one.
+    # OpenCV's only filter that does not alias takes several times as long as torch's, but needs no copy of a window.
+    if image.nbytes > _LARGE_COPY_BYTES and not image.flags.c_contiguous:
+        return np.asarray(cv2.resize(image, (width, height), interpolation=cv2.INTER_AREA))
     batch = torch.from_numpy(np.require(image, requirements=("C", "W")).reshape(1, *image.shape).transpose(0, 3, 1, 2))
     resized = torch.nn.functional.interpolate(batch, (height, width), mode="bilinear", antialias=True)
     return np.ascontiguousarray(resized.numpy()[0].transpose(1, 2, 0))
