@@ -32,6 +32,19 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[Path]:
         raise FastdetError(f"Cannot write {path}: {error.strerror or error}") from error
 
 
+@contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """As `atomic_write`, for a new folder. One that holds files is never replaced, and one left empty is not made."""
+    try:
+        with tempfile.TemporaryDirectory(_SUFFIX, _PREFIX, path.parent) as folder:
+            (temporary := Path(folder, path.name)).mkdir()
+            yield temporary
+            if any(temporary.iterdir()):
+                temporary.rename(path)
+    except OSError as error:
+        raise FastdetError(f"Cannot write {path}: {error.strerror or error}") from error
+
+
 def remove_partial_writes(folder: Path) -> None:
     """Delete what `atomic_write` left in `folder` when its process was killed."""
     for leftover in folder.glob(f"{_PREFIX}*{_SUFFIX}"):

@@ -137,6 +137,13 @@ def predict(
     iou_threshold: IouThreshold = 0.45,
     max_detections: MaxDetections = None,
     pictures: Annotated[bool, Option(help="Draw the boxes.")] = True,
+    captions: Annotated[bool, Option(help="Write names and scores where they hide no object.")] = True,
+    codec: Annotated[
+        Literal["auto", "h264", "vp9", "mpeg4"], Option(help="Of drawn videos. mpeg4 is fast, but not for browsers.")
+    ] = "auto",
+    labels: Annotated[
+        Literal["yolo", "voc", "coco"] | None, Option(help="Also write DIR/prelabels, a data set to correct.")
+    ] = None,
     coco: Annotated[bool, Option("--coco", help="Also write coco_results.json, with names for ids.")] = False,
     ids_from: Annotated[Path | None, Option(metavar="DATA", help="As --coco, with this data set's ids.")] = None,
     format: DataFormat = None,
@@ -163,7 +170,17 @@ def predict(
         batch_size=batch_size,
     )
     report = prediction.predict_files(
-        predictor, paths, out, pictures=pictures, coco=coco, ids_from=ids_from, format=format, overwrite=overwrite
+        predictor,
+        paths,
+        out,
+        pictures=pictures,
+        captions=captions,
+        codec=codec,
+        labels=labels,
+        coco=coco,
+        ids_from=ids_from,
+        format=format,
+        overwrite=overwrite,
     )
     if report.capped:
         files = [f"\n  {file}" for file in report.capped]
@@ -177,6 +194,8 @@ def predict(
     if report.frames:
         done.append(f"{counted(sum(report.frames.values()), 'frame')} of {counted(len(report.frames), 'file')}")
     print(f"{counted(report.detections, 'detection')} in {' and '.join(done)}, listed in {report.detections_path}")
+    if report.prelabels_path:
+        print(f"Pre-labels, made by the model and yet to be corrected, are in {report.prelabels_path}")
     if not report.detections and (report.images or report.frames):
         print(
             f"Nothing scored above --min-score {predictor.min_score:.3g}. The best score was {report.best_score:.3g}."

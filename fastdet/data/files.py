@@ -13,7 +13,7 @@ from typing import BinaryIO, TypeVar
 
 from tqdm import tqdm
 
-from fastdet.data.own_files import is_own, unmarked_outputs
+from fastdet.data.own_files import PRELABELS_NOTE, is_own, unmarked_outputs
 from fastdet.data.problems import DatasetError
 from fastdet.data.splits.names import mentioned_split
 
@@ -127,14 +127,19 @@ class FileTree:
     def __init__(self, root: str, *, walk: bool = True) -> None:
         self.root = root
         self.own: set[str] = set()  # what fastdet has drawn, which is not among the files
+        self.prelabels: list[str] = []  # folders of a model's labels, which are not among the files either
         self._by_suffix: dict[str, list[str]] = defaultdict(list)
         self._walked: set[str] = set()
         if walk:
             self.add(root)
+            if self.prelabels and not self.images:  # Whoever gives a folder with nothing else means them.
+                for folder in self.prelabels:
+                    self.add(folder)
 
     def add(self, folder: str) -> None:
         """Take in a folder that a file of the set points to."""
         if folder not in self._walked:
+            self.prelabels = [other for other in self.prelabels if other != folder]
             vars(self).pop("images", None)
             vars(self).pop("image_stems", None)
             self._walk(folder, os.path.realpath(folder), set())
@@ -165,6 +170,10 @@ class FileTree:
             entries = {entry.name: entry for entry in os.scandir(folder)}
         except OSError as error:
             raise DatasetError.in_file(folder, f"cannot be read: {error.strerror}") from error
+        if depth and PRELABELS_NOTE in entries:
+            self._walked.remove(folder)
+            self.prelabels.append(folder)
+            return
         unmarked, subfolders = entries if own else unmarked_outputs(entries), []
         for name, entry in entries.items():
             if name.startswith(_SKIPPED_PREFIXES):

@@ -1,4 +1,4 @@
-"""The pictures and videos that fastdet draws. People keep them in their data folders, where they are not data."""
+"""The pictures, videos and pre-labels that fastdet makes. People keep them in data folders, where they are not data."""
 
 import os
 from collections.abc import Collection
@@ -7,6 +7,8 @@ from pathlib import Path
 
 # The last bytes of each, so the mark survives moving and renaming. Viewers ignore it, and in MP4 it is an empty box.
 _MARK = b"\0\0\0\x18freedrawn by fastdet"
+# In a folder of pre-labels, until a person has corrected them and deletes it.
+PRELABELS_NOTE = "MODEL-LABELLED.md"
 
 
 def mark_as_own(path: Path) -> None:
@@ -14,10 +16,10 @@ def mark_as_own(path: Path) -> None:
         file.write(_MARK)
 
 
-def is_own(entry: os.DirEntry[str]) -> bool:
+def is_own(entry: os.DirEntry[str] | Path) -> bool:
     with suppress(OSError):  # Whoever reads the file names the cause.
         if entry.is_file():
-            file = os.open(entry.path, os.O_RDONLY)  # `open` takes twice as long, and every image comes here
+            file = os.open(entry, os.O_RDONLY)  # `open` takes twice as long, and every image comes here
             try:
                 os.lseek(file, -len(_MARK), os.SEEK_END)
                 return os.read(file, len(_MARK)) == _MARK

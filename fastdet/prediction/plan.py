@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from fastdet.data.files import name_key
@@ -13,27 +13,51 @@ from fastdet.prediction.video import is_video
 
 DETECTIONS_FILE = "detections.json"
 COCO_FILE = "coco_results.json"
+PRELABELS_FOLDER = "prelabels"
 
 
-def plan_pictures(paths: Iterable[Path], out: Path) -> dict[Path, list[Path]]:
-    """Each input file with its own name in `out`: its path below the folder given, numbered if that is taken.
+class FreeNames:
+    """Hands out each name once, also where letter case does not count. Later ones are numbered: `a.jpg`, `a-2.jpg`."""
+
+    def __init__(self, key: Callable[[Path], str] = lambda name: name_key(str(name))) -> None:
+        self._key = key
+        self._taken: set[str] = set()
+        self._clashes: Counter[Path] = Counter()
+
+    def take(self, wanted: Path) -> Path:
+        free = wanted
+        while self._key(free) in self._taken:
+            self._clashes[wanted] += 1
+            free = wanted.with_stem(f"{wanted.stem}-{self._clashes[wanted] + 1}")
+        self._taken.add(self._key(free))
+        return free
+
+
+def find_inputs(paths: Iterable[Path]) -> dict[Path, Path]:
+    """Each image and video once, with its path below the folder given."""
+    inputs: dict[Path, Path] = {}
+    for file, name in _inputs(paths):
+        inputs.setdefault(file, name)
+    if not inputs:
+        raise FastdetError("There are no images or videos to predict on")
+    return inputs
+
+
+def plan_pictures(inputs: dict[Path, Path], out: Path) -> dict[Path, list[Path]]:
+    """Each input file with its own name in `out`.
 
     An image with several pages gets a folder instead, with a picture for each.
     """
     plan: dict[Path, list[Path]] = {}
-    taken: set[str] = set()
-    clashes: Counter[Path] = Counter()
-    for file, name in _inputs(paths):
-        if file not in plan:
-            pages = 1 if is_video(file) else page_count(file)
-            wanted = free = _writable(name) if pages == 1 else name.with_name(f"{name.name}.frames")
-            while name_key(str(free)) in taken:
-                clashes[wanted] += 1
-                free = wanted.with_stem(f"{wanted.stem}-{clashes[wanted] + 1}")
-            taken.add(name_key(str(free)))
-            plan[file] = [out / free] if pages == 1 else [out / free / f"{page}.png" for page in range(pages)]
-    if not plan:
-        raise FastdetError("There are no images or videos to predict on")
+    names = FreeNames()
+    for file, name in inputs.items():
+        if name_key(name.parts[0]) == PRELABELS_FOLDER:  # No drawing may replace an image among the pre-labels.
+            name = Path(f"{name.parts[0]}-2", *name.parts[1:])
+        if (pages := 1 if is_video(file) else page_count(file)) == 1:
+            plan[file] = [out / names.take(_writable(name))]
+        else:
+            folder = out / names.take(name.with_name(f"{name.name}.frames"))
+            plan[file] = [folder / f"{page}.png" for page in range(pages)]
     return plan
 
 

@@ -1,29 +1,42 @@
 """Predicting on files into a folder of pictures and JSON."""
 
+import math
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 
+import numpy as np
 from tqdm import tqdm
 
 from fastdet.data import read_dataset
 from fastdet.data.images.decoding import Pixels
-from fastdet.drawing import draw_boxes, save_picture
+from fastdet.drawing import draw_in_place, save_picture
 from fastdet.errors import FastdetError
 from fastdet.prediction.pipeline import ahead, thread_count, thread_pool
-from fastdet.prediction.plan import COCO_FILE, DETECTIONS_FILE, check_outputs, plan_pictures
+from fastdet.prediction.plan import (
+    COCO_FILE,
+    DETECTIONS_FILE,
+    PRELABELS_FOLDER,
+    check_outputs,
+    find_inputs,
+    plan_pictures,
+)
 from fastdet.prediction.prediction import Prediction
 from fastdet.prediction.predictor import Predictor
+from fastdet.prediction.prelabels import LabelFormat, Prelabels
 from fastdet.prediction.results import CocoId, Row, category_ids_of, coco_rows, detection_rows, json_list
 from fastdet.prediction.sources import Frame
-from fastdet.prediction.video import is_video, video_facts, write_video
+from fastdet.prediction.video import Codec, choose_codec, is_video, video_facts, write_video
 
 AnyPath = str | os.PathLike[str]
 Results = Iterator[tuple[Frame, Prediction]]
+
+_MOST_PIXELS_PER_THREAD = 32 << 20  # A larger image is saved before the next is taken.
 
 
 @dataclass
@@ -37,6 +50,7 @@ class PredictionReport:
     best_score: float = 0.0  # the highest of all, also if it is below `min_score`
     capped: dict[Path, int] = field(default_factory=dict)  # files that reached `max_detections`, and in how many frames
     failures: list[FastdetError] = field(default_factory=list)  # one per file that could not be read
+    prelabels_path: Path | None = None
 
     def count(self, prediction: Prediction) -> None:
         if prediction.frame is None or prediction.path is None:
@@ -44,7 +58,7 @@ class PredictionReport:
         else:
             self.frames[prediction.path] = prediction.frame + 1
         self.best_score = max(self.best_score, prediction.best_score)
-        self.detections += len(prediction.names)
+        self.detections += len(prediction)
         if prediction.capped and prediction.path:
             self.capped[prediction.path] = self.capped.get(prediction.path, 0) + 1
 
@@ -55,6 +69,9 @@ def predict_files(
     out: AnyPath,
     *,
     pictures: bool = True,
+    captions: bool = True,
+    codec: Codec = "auto",
+    labels: LabelFormat | None = None,
     coco: bool = False,
     ids_from: AnyPath | None = None,
     format: str | None = None,
@@ -64,16 +81,22 @@ def predict_files(
 
     An unreadable file is listed in the report, and the rest are done. Inputs are never written over, and other files
     only with `overwrite`. `coco` adds `coco_results.json`, with file and class names for ids; `ids_from` adds it with
-    the ids of that data set, which is read in `format` if it has several.
+    the ids of that data set, which is read in `format` if it has several. `labels` adds the folder `prelabels`, a
+    data set in that format for a person to correct, which is never replaced.
     """
     out = Path(out)
-    plan = plan_pictures(map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths), out)
+    inputs = find_inputs(map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths))
+    plan = plan_pictures(inputs, out)
     images = [file for file in plan if not is_video(file)]
     videos = {file: video_facts(file) for file in plan if is_video(file)}
     writers: dict[Path, Callable[[Prediction], Iterable[Row]]] = {out / DETECTIONS_FILE: detection_rows}
+    sequence = next((file for file, pages in plan.items() if file in videos or len(pages) > 1), None)
+    if sequence and (labels or coco or ids_from is not None):
+        subject = "Pre-labels" if labels else "COCO results"
+        raise FastdetError(f"{subject} are for images, but {sequence} is a video or has several pages")
+    prelabels = None if labels is None else Prelabels(labels, out / PRELABELS_FOLDER, inputs, predictor.classes)
+    encoder = choose_codec(codec) if videos and pictures else ""
     if coco or ids_from is not None:
-        if sequences := [file for file, pictures_of_it in plan.items() if file in videos or len(pictures_of_it) > 1]:
-            raise FastdetError(f"COCO results are for images, but {sequences[0]} is a video or has several pages")
         writers[out / COCO_FILE] = _coco_writer(images, predictor.classes, ids_from, format)
     outputs = [*writers, *(chain(*plan.values()) if pictures else ())]
     check_outputs(outputs, plan, overwrite)
@@ -86,6 +109,7 @@ def predict_files(
     report = PredictionReport(out / DETECTIONS_FILE)
     with ExitStack() as stack:
         lists = [(stack.enter_context(json_list(path)), rows) for path, rows in writers.items()]
+        add_labels = stack.enter_context(prelabels.writing()) if prelabels else None
         total = sum(len(plan[file]) for file in images) + sum(video.frames for video in videos.values())
         bar = stack.enter_context(tqdm(desc="Predicting", total=total, unit=" images", leave=False, disable=None))
 
@@ -93,34 +117,45 @@ def predict_files(
             for frame, prediction in predictor.stream_with_frames(files, report.failures.append):
                 for add, rows in lists:
                     add(rows(prediction))
+                if add_labels:
+                    add_labels(prediction)
                 report.count(prediction)
                 bar.update()
                 yield frame, prediction
 
         if pictures:
-            _save_pictures(results(images), plan, predictor.classes)
+            _save_pictures(results(images), plan, captions)
             for file, video in videos.items():
-                write_video(
-                    (_draw(*result, predictor.classes) for result in results([file])), plan[file][0], video.rate
-                )
+                drawn = (_draw(*result, captions=captions) for result in results([file]))
+                write_video(drawn, plan[file][0], video.rate, encoder)
         else:
             deque(results([*images, *videos]), maxlen=0)
+    report.prelabels_path = prelabels.folder if prelabels and report.images else None
     return report
 
 
-def _draw(frame: Frame, prediction: Prediction, classes: list[str]) -> Pixels:
-    return draw_boxes(frame.read(), prediction.boxes, prediction.labels, classes, prediction.scores)
+def _draw(frame: Frame, prediction: Prediction, *, captions: bool) -> Pixels:
+    """On the frame's own pixels, which nobody needs after this."""
+    picture = np.require(frame.read(), requirements=("C", "W"))
+    names = prediction.names if captions else None
+    return draw_in_place(picture, prediction.boxes, prediction.labels, names, prediction.scores)
 
 
-def _save_pictures(results: Results, plan: dict[Path, list[Path]], classes: list[str]) -> None:
+def _save_pictures(results: Results, plan: dict[Path, list[Path]], captions: bool) -> None:
     """Each thread decodes its image again: holding whole photos for a GPU's batches would take gigabytes."""
 
     def save(frame: Frame, prediction: Prediction) -> None:
         assert frame.path is not None
-        save_picture(_draw(frame, prediction, classes), plan[frame.path][frame.number or 0])
+        save_picture(_draw(frame, prediction, captions=captions), plan[frame.path][frame.number or 0], consume=True)
+
+    def start(pool: ThreadPoolExecutor, frame: Frame, prediction: Prediction) -> Future[None] | None:
+        if math.prod(prediction.size) > _MOST_PIXELS_PER_THREAD:
+            save(frame, prediction)
+            return None
+        return pool.submit(save, frame, prediction)
 
     with thread_pool() as pool:
-        for saved in ahead((pool.submit(save, *result) for result in results), 8 * thread_count()):
+        for saved in ahead(filter(None, (start(pool, *result) for result in results)), 8 * thread_count()):
             saved.result()
 
 

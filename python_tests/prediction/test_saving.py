@@ -1,5 +1,6 @@
 import json
 import os
+import re
 from pathlib import Path
 
 import numpy as np
@@ -86,7 +87,7 @@ def test_an_interruption_leaves_the_earlier_json_and_no_partial_file(predictor, 
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(saving, "draw_boxes", interrupt)
+    monkeypatch.setattr(saving, "draw_in_place", interrupt)
     with pytest.raises(KeyboardInterrupt):
         predict_files(predictor, [file, save(IMAGE, tmp_path / "b.png")], out, overwrite=True)
     assert (names(out), len(rows(out))) == (["a.png", "detections.json"], 1)
@@ -127,7 +128,7 @@ def test_names_that_are_not_utf8_work_for_images_and_are_reported_for_videos(pre
 def test_a_video_that_was_not_written_whole_is_an_error(tmp_path, monkeypatch):
     monkeypatch.setattr(video, "_encode", lambda pictures, path, *_: path.write_bytes(b"cut"))
     with pytest.raises(FastdetError, match="disk is full"):
-        video.write_video(iter([IMAGE]), tmp_path / "clip.mp4", 25)
+        video.write_video(iter([IMAGE]), tmp_path / "clip.mp4", 25, "mpeg4")
     assert list(tmp_path.iterdir()) == []
 
 
@@ -215,3 +216,29 @@ def test_a_video_with_a_hole_is_reported(predictor, tmp_path, suffix, codec):
     clip.write_bytes(content)
     (failure,) = predict_files(predictor, clip, tmp_path / "out", pictures=False).failures
     assert clip.name in str(failure)
+
+
+def test_a_video_takes_the_first_codec_that_browsers_play_and_opencv_has(predictor, tmp_path, monkeypatch, capfd):
+    clip = save_video([IMAGE] * 2, tmp_path / "clip.mp4")
+    video._can_encode.cache_clear()
+    predict_files(predictor, clip, tmp_path / "auto")
+    predict_files(predictor, clip, tmp_path / "fast", codec="mpeg4")
+    assert re.search(b"avc1|vp09", (tmp_path / "auto/clip.mp4").read_bytes())
+    assert b"mp4v" in (tmp_path / "fast/clip.mp4").read_bytes()
+    assert capfd.readouterr().err == ""
+
+    monkeypatch.setattr(video, "_can_encode", lambda codec: codec == "mpeg4")
+    assert video.choose_codec("auto") == "mpeg4"
+    with pytest.raises(FastdetError, match="cannot write codec h264; its codecs are: mpeg4"):
+        predict_files(predictor, clip, tmp_path / "none", codec="h264")
+    assert not (tmp_path / "none").exists()
+
+
+@pytest.mark.parametrize("most_pixels", [100, 160 * 80])
+def test_pictures_without_captions_and_past_the_memory_budget(predictor, tmp_path, monkeypatch, most_pixels):
+    monkeypatch.setattr(saving, "_MOST_PIXELS_PER_THREAD", most_pixels)
+    files = [save(IMAGE, tmp_path / f"{number}.png") for number in range(3)]
+    predict_files(predictor, files, tmp_path / "out", captions=False)
+    for file in files:
+        picture = read_image(tmp_path / "out" / file.name)
+        assert (tuple(picture[40, 60]), picture[:38].any()) == (class_colour(0), False)

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from fastdet.data.files import OTHER_PICTURE_SUFFIXES, folder_of, group_by
+from fastdet.data.own_files import PRELABELS_NOTE
 from fastdet.data.readers.formats import Source
 from fastdet.data.records import Split
 from fastdet.data.totals import Tally, Totals
@@ -27,6 +28,8 @@ def account(source: Source, records: Split, boxes_left_out: Mapping[str, int]) -
         if name != draft.format:
             quiet_files = dict.fromkeys(others, f"is in the {name} format") | quiet_files
             draft.report(tree.root, f"also has {name} label files, such as {others[0]}; --format {name} reads those")
+    for folder in tree.prelabels:
+        draft.report(folder, f"holds a model's pre-labels; skipped until you correct them and delete {PRELABELS_NOTE}")
     unused = [path for path in tree.images if path not in images and path not in quiet] if source.is_whole else []
     quiet |= dict.fromkeys(filter(_MASK_FOLDERS.search, unused), "is a segmentation mask")
     draft.leave_out((path for path in unused if path not in quiet), "has no labels")
