@@ -147,10 +147,13 @@ def _find_enlargement(head: Any) -> int:
 
 
 def _trial_copy(head: Any) -> Any:
-    """On the CPU, and with gains and weights that hide no term."""
+    """On the CPU, with a few classes, and with gains and weights that hide no term."""
     twin = copy.copy(head)
     vars(twin).update({name: part.cpu().clone() for name, part in vars(head).items() if torch.is_tensor(part)})
     twin.device, twin.hyp = torch.device("cpu"), SimpleNamespace(box=7.0, cls=2.0, dfl=3.0)
+    twin.assigner = copy.copy(head.assigner)
+    twin.nc = twin.assigner.num_classes = 8
+    twin.no = 4 * twin.reg_max + twin.nc
     if hasattr(twin, "class_weights"):
         twin.class_weights = 0.5 + torch.rand(1, 1, twin.nc)
     return twin
@@ -163,15 +166,18 @@ def _trial_inputs(head: Any) -> tuple[list[Tensor], Batch]:
     levels = []
     for stride in strides:
         grid = height // stride, 2 * height // stride
-        sides = 0.5 + 2 * torch.rand(3, 4, 1, *grid)
+        # Predictions shrink from left to right, as the truths do.
+        sides = torch.linspace(2.5, 0.2, grid[1]) + torch.rand(3, 4, 1, *grid)
         distances = sides if bins == 1 else -2 * (torch.arange(bins)[:, None, None] - sides).abs()
-        levels.append(torch.cat([distances.flatten(1, 2), torch.randn(3, head.nc, *grid) - 1], 1).requires_grad_())
+        # Scores that differ enough for a truth to pass over points that it overlaps best.
+        logits = 8 * torch.randn(3, head.nc, *grid) - 2
+        levels.append(torch.cat([distances.flatten(1, 2), logits], 1).requires_grad_())
 
     # In finest cells. Tiny truths stand apart: the host fills their picks with ties, which would decide contests.
-    contested = torch.cat([7 + 2 * torch.rand(5, 2), 5 + torch.rand(5, 2)], 1)
+    contested = torch.cat([4 + torch.rand(24, 2) * torch.tensor([5, 8]), 5 + torch.rand(24, 2)], 1)
     places = torch.cartesian_prod(torch.arange(16.0, 31, 4), torch.arange(2.0, 15, 4))
     sizes = torch.cartesian_prod(*[torch.tensor([0.6, 0.9, 1.3, 2.2])] * 2)
-    tiny = torch.cat([places + 0.6 * torch.rand(16, 2), sizes], 1)
+    tiny = torch.cat([places + 0.3, sizes], 1)
     boxes = torch.cat([contested, tiny, torch.tensor([[16.1, 8.1, 31, 5]])])
     images = (torch.arange(len(boxes)) == len(boxes) - 1).float()
     image_size = torch.tensor([2, 1, 2, 1]) * height / strides[0]
