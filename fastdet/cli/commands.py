@@ -86,6 +86,10 @@ def evaluate(
     data: Data,
     split: Annotated[str, Option(help="The split to score.")] = "val",
     format: DataFormat = None,
+    report: Annotated[Path | None, Option(metavar="DIR", help="Write a page of the model's mistakes.")] = None,
+    threshold: Annotated[
+        float | None, Option(help="The score for precision, recall, F1 and the report. Default: the model's.")
+    ] = None,
     curves: Annotated[Path | None, Option(metavar="PICTURE", help="Plot each class's precision and recall.")] = None,
     coco_results: Annotated[Path | None, Option(metavar="JSON", help="Save the detections in COCO's format.")] = None,
     min_score: MinScore = 0.01,
@@ -100,7 +104,7 @@ def evaluate(
     """Score a model under the COCO and Pascal VOC protocols.
 
     \b
-    Example: fastdet eval runs/first my_data --split test --curves curves.png
+    Example: fastdet eval runs/first my_data --split test --report report
     """
     _check_new(curves, overwrite)
     _check_new(coco_results, overwrite)
@@ -115,6 +119,9 @@ def evaluate(
         split,
         format=format,
         coco_results=coco_results,
+        threshold=threshold,
+        report=report,
+        overwrite=overwrite,
         min_score=min_score,
         iou_threshold=iou_threshold,
         max_detections=max_detections,
@@ -125,6 +132,8 @@ def evaluate(
     print(json.dumps({"split": split, **scores.to_dict()}) if as_json else evaluation.format_scores(scores))
     if curves is not None:
         evaluation.plot_curves(scores, curves)
+    if report is not None:
+        print(f"Wrote the report to {report / evaluation.page.PAGE_FILE}", file=sys.stderr)
 
 
 def predict(

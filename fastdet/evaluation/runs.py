@@ -1,6 +1,7 @@
 """Scoring a saved model on a data set."""
 
 import os
+import re
 import sys
 from contextlib import suppress
 from functools import partial
@@ -11,15 +12,19 @@ import numpy as np
 from tqdm import tqdm
 
 from fastdet.data import DatasetError, LabelledImages, Split, read_dataset, read_image
+from fastdet.data.files import starts_like
 from fastdet.data.splits.names import exact_split
-from fastdet.errors import FastdetError
+from fastdet.errors import FastdetError, option_name
 from fastdet.evaluation.held_out import image_keys, same_images
-from fastdet.evaluation.scores import Scores, score_detections
+from fastdet.evaluation.page import Subject, prepare_page, write_page
+from fastdet.evaluation.scores import Scores, as_arrays, score_arrays
 from fastdet.models.model_file import read_notes
 from fastdet.prediction import Predictor
 from fastdet.prediction.postprocess import max_detections_for
 from fastdet.prediction.results import category_ids_of, coco_rows, json_list
 from fastdet.prediction.sources import Frame
+
+_LABELS = re.compile(rb'"(images|annotations|shapes)"\s*:\s*\[')  # of COCO and LabelMe
 
 
 def evaluate(
@@ -31,6 +36,9 @@ def evaluate(
     min_score: float = 0.01,
     max_detections: int | None = None,
     coco_results: str | os.PathLike[str] | None = None,
+    threshold: float | None = None,
+    report: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
     **options: Any,
 ) -> Scores:
     """Scores the model of a run folder or model file on one split of the data set at `data`.
@@ -40,9 +48,17 @@ def evaluate(
     crowded image. `format` is as in `read_dataset`, and `options` are those of `Predictor`. An image that cannot be
     read is an error.
 
+    Precision, recall and F1 are at `threshold`, by default the score above which the model predicts. `report` names a
+    folder for a page of the model's mistakes, which replaces an earlier one only with `overwrite`.
+
     Example:
         print(fastdet.evaluate("runs/voc", "VOCdevkit", "test").ap50)
     """
+    if threshold is not None and not 0 <= threshold <= 1:
+        raise FastdetError(f"{option_name('threshold')} must lie in 0..1, got {threshold}")
+    if coco_results is not None and starts_like(os.fspath(coco_results), _LABELS, 16 << 20):
+        raise FastdetError(f"{coco_results} holds labels, which are never replaced; choose another name")
+    page = None if report is None else prepare_page(Path(report), overwrite)
     predictor = Predictor(run, min_score=min_score, max_detections=max_detections, **options)
     notes = read_notes(run)
     images = _choose_split(
@@ -64,7 +80,15 @@ def evaluate(
         with json_list(Path(coco_results)) as add:
             for prediction, record in zip(predictions, truths, strict=True):
                 add(coco_rows(prediction, record.image_id, category_ids))
-    return score_detections(predictions, truths)
+    found, wanted, names = as_arrays(predictions, truths)
+    threshold = max(predictor.model_min_score if threshold is None else threshold, min_score)
+    scores = score_arrays(found, wanted, names, threshold)
+    if page is not None:
+        subject = Subject(
+            os.path.abspath(run), os.path.abspath(os.path.expanduser(data)), split, truths, predictor.pixel_format
+        )
+        write_page(page, subject, scores, found, wanted)
+    return scores
 
 
 def _choose_split(dataset: LabelledImages, name: str, held_out_keys: list[str]) -> Split:

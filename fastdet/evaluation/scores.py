@@ -8,7 +8,7 @@ import numpy as np
 
 from fastdet.errors import FastdetError
 from fastdet.evaluation.coco import coco_figures, detection_limit
-from fastdet.evaluation.inputs import as_found, as_truths, check_units
+from fastdet.evaluation.inputs import Found, Truths, as_found, as_truths, check_units
 from fastdet.evaluation.voc import Curve, voc_curves
 
 if TYPE_CHECKING:
@@ -20,13 +20,19 @@ _FIELDS = ("boxes", "scores", "labels", "ignore", "crowd", "area")
 
 @dataclass(frozen=True)
 class ClassScores:
-    """One class's figures, in 0..1. `objects` leaves out difficult ones and crowds."""
+    """One class's figures, in 0..1. `objects` leaves out difficult ones and crowds.
+
+    `precision`, `recall` and `f1` are at IoU 0.5, of the detections above `Scores.threshold`.
+    """
 
     objects: int
     ap: float
     ap50: float
     voc_ap: float
     voc_ap_11point: float
+    precision: float
+    recall: float
+    f1: float
     curve: Curve = field(repr=False)
 
 
@@ -35,7 +41,8 @@ class Scores:
     """Figures in 0..1, averaged over the classes that have objects, which are the keys of `per_class`.
 
     `coco` holds the 12 COCO figures; one is None when there is no object of its size. `coco_limit` is the number
-    of detections per image and class that count for AP. `curve` is that of all classes together (VOC protocol).
+    of detections per image and class that count for AP. `curve` is that of all classes together (VOC protocol),
+    and so are `precision`, `recall` and `f1`, which count the detections that score above `threshold`.
     """
 
     images: int
@@ -43,6 +50,10 @@ class Scores:
     per_class: dict[str, ClassScores]
     coco_limit: int
     curve: Curve = field(repr=False)
+    threshold: float
+    precision: float
+    recall: float
+    f1: float
 
     @property
     def ap(self) -> float:
@@ -79,6 +90,7 @@ class Scores:
             "coco_limit": self.coco_limit,
             **voc,
             **best,
+            **{name: getattr(self, name) for name in ("threshold", "precision", "recall", "f1")},
             "per_class": per_class,
         }
 
@@ -87,16 +99,27 @@ def score_detections(
     detections: "Sequence[Mapping[str, Any] | Prediction]",
     truths: "Split | Sequence[Mapping[str, Any]]",
     classes: Sequence[str] | None = None,
+    *,
+    threshold: float = 0.5,
 ) -> Scores:
     """Scores one dict of `boxes` (pixel corners), `scores` and `labels` per image. Values are tensors, arrays or lists.
 
     `truths` is a split of a data set, or one dict per image of `boxes` and `labels`, and optionally `difficult`,
-    `iscrowd` and `area`. Labels index `classes`, which a split brings with it.
+    `iscrowd` and `area`. Labels index `classes`, which a split brings with it. Precision, recall and F1 count
+    the detections that score above `threshold`.
 
     >>> found = [{"boxes": [[0, 0, 10, 10]], "scores": [0.9], "labels": [0]}]
     >>> score_detections(found, [{"boxes": [[0, 0, 10, 10]], "labels": [0]}], ["cat"]).voc_map
     1.0
     """
+    return score_arrays(*as_arrays(detections, truths, classes), threshold)
+
+
+def as_arrays(
+    detections: "Sequence[Mapping[str, Any] | Prediction]",
+    truths: "Split | Sequence[Mapping[str, Any]]",
+    classes: Sequence[str] | None = None,
+) -> tuple[list[Found], list[Truths], list[str]]:
     names = list(getattr(truths, "classes", ()) if classes is None else classes)
     if not names or len(set(names)) != len(names):
         raise FastdetError(f"classes must give each label a name of its own; got {names}")
@@ -109,7 +132,10 @@ def score_detections(
     wanted = [as_truths(_fields(image), len(names), f"truths[{index}]") for index, image in enumerate(truths)]
     # A predictor's results are in pixels for sure.
     check_units(found, wanted, found_in_pixels=not any(isinstance(image, Mapping) for image in detections))
+    return found, wanted, names
 
+
+def score_arrays(found: list[Found], wanted: list[Truths], names: list[str], threshold: float) -> Scores:
     objects = np.bincount(np.concatenate([image.labels[~image.ignore] for image in wanted]), minlength=len(names))
     limit = detection_limit(wanted)
     coco = coco_figures(found, wanted, len(names), limit)
@@ -121,12 +147,13 @@ def score_detections(
             ap50=float(coco["ap50"][label]),
             voc_ap=curve.all_point_ap(),
             voc_ap_11point=curve.eleven_point_ap(),
+            **curve.at(threshold)._asdict(),
             curve=curve,
         )
         for label, curve in curves.items()
     }
     means = {name: _mean(values[~np.isnan(values)]) for name, values in coco.items()}
-    return Scores(len(truths), means, per_class, limit, pooled_curve)
+    return Scores(len(wanted), means, per_class, limit, pooled_curve, threshold, *pooled_curve.at(threshold))
 
 
 def _fields(image: Any) -> Mapping[str, Any]:

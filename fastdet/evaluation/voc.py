@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from hotcoco.mask import bbox_iou
 from numpy.typing import NDArray
 
 from fastdet.evaluation.inputs import Found, Truths
+from fastdet.evaluation.overlaps import first_claims, nearest_truths
 
 IOU_THRESHOLD = 0.5
 
@@ -16,6 +16,21 @@ IOU_THRESHOLD = 0.5
 class BestF1(NamedTuple):
     f1: float
     min_score: float
+
+
+class OperatingPoint(NamedTuple):
+    precision: float
+    recall: float
+    f1: float
+
+
+class Verdicts(NamedTuple):
+    """On each detection of an image."""
+
+    hit: NDArray[np.bool_]
+    counted: NDArray[np.bool_]  # not if it is of a difficult object or lies in a crowd
+    nearest: NDArray[np.intp]  # the object of its class that it overlaps most
+    overlaps: NDArray[np.float64]
 
 
 @dataclass(frozen=True)
@@ -36,6 +51,13 @@ class Curve:
         first_to_reach = np.searchsorted(self.recall, np.arange(11) / 10)
         return float(np.append(self._best_precision_from_here(), 0.0)[first_to_reach].mean())
 
+    def at(self, threshold: float) -> OperatingPoint:
+        """The figures of the detections that score above `threshold`; all 0 if none does."""
+        if not (count := len(self.scores) - int(np.searchsorted(self.scores[::-1], threshold, side="right"))):
+            return OperatingPoint(0.0, 0.0, 0.0)
+        precision, recall = float(self.precision[count - 1]), float(self.recall[count - 1])
+        return OperatingPoint(precision, recall, 2 * precision * recall / (precision + recall) if recall else 0.0)
+
     def best_f1(self) -> BestF1 | None:
         """The highest F1 that any threshold gives, or None if nothing is hit."""
         if not self.recall.any():
@@ -54,7 +76,7 @@ def voc_curves(
     found: Sequence[Found], truths: Sequence[Truths], objects: NDArray[np.int64]
 ) -> tuple[dict[int, Curve], Curve]:
     """The curve of each label that has objects, and that of all labels together. `objects` counts them per label."""
-    hit, counted = np.hstack([_judge(*image) for image in zip(found, truths, strict=True)])
+    hit, counted = np.hstack([judge(*image)[:2] for image in zip(found, truths, strict=True)])
     hit = hit[counted]
     labels = np.concatenate([image.labels for image in found])[counted]
     scores = np.concatenate([image.scores for image in found])[counted]
@@ -69,23 +91,10 @@ def voc_curves(
     return curves, curve(np.argsort(-scores, kind="stable"), int(objects.sum()))
 
 
-def _judge(found: Found, truths: Truths) -> NDArray[np.bool_]:
-    """`[2, N]`: whether each of an image's detections is a hit, and whether it counts at all."""
-    hit = np.zeros(len(found.boxes), dtype=bool)
-    if not len(found.boxes) or not len(truths.boxes):
-        return np.stack([hit, ~hit])
-
-    # Against a crowd, the overlap is the share of the detection that lies inside it.
-    overlap = bbox_iou(found.boxes, truths.boxes, truths.crowd)
-    overlap = overlap * (found.labels[:, None] == truths.labels)
-    in_crowd = (overlap[:, truths.crowd] >= IOU_THRESHOLD).any(axis=1)
-    overlap[:, truths.crowd] = 0
-
-    nearest = overlap.argmax(axis=1)
-    close = overlap.max(axis=1) >= IOU_THRESHOLD
-    on_difficult = close & truths.ignore[nearest]
-    claimants = np.flatnonzero(close & ~on_difficult)
-    claimants = claimants[np.argsort(-found.scores[claimants], kind="stable")]
-    _, first_claims = np.unique(nearest[claimants], return_index=True)
-    hit[claimants[first_claims]] = True
-    return np.stack([hit, hit | ~(on_difficult | in_crowd)])
+def judge(found: Found, truths: Truths) -> Verdicts:
+    nearest, overlaps = nearest_truths(found, truths, ~truths.crowd)
+    close = overlaps >= IOU_THRESHOLD
+    in_crowd = nearest_truths(found, truths, truths.crowd)[1] >= IOU_THRESHOLD
+    on_difficult = close & np.append(truths.ignore, False)[nearest]
+    hit = first_claims(found, nearest, close & ~on_difficult)
+    return Verdicts(hit, hit | ~(on_difficult | in_crowd), nearest, overlaps)

@@ -56,12 +56,13 @@ class Predictor:
         self.dtype = choose_dtype(self.device, precision)
         self.batch_size = batch_size or _default_batch_size(self.device)
         own_model = own_copy(model)
+        self.model_min_score = own_model.min_score  # whatever `min_score` is; `evaluate` scores at it
         self.min_score = own_model.min_score if min_score is None else min_score
         self.max_detections = own_model.max_detections if max_detections is None else max_detections
         self.iou_threshold = iou_threshold
         self._options()
         self._model = _for_inference(own_model, self.device, self.dtype)
-        self.classes = list(self._model.classes)
+        self.classes, self.pixel_format = list(self._model.classes), self._model.pixel_format
 
     def __call__(self, source: Source | Iterable[Source]) -> Any:
         """A `Prediction` for one image; a list of them for a list, a batch, a folder or a file of many frames.

@@ -60,8 +60,8 @@ def test_the_table_and_plot_name_their_protocol_and_keep_class_names_as_text(tmp
     image, name = {"boxes": [[0, 0, 9, 9]], "scores": [0.9], "labels": [0]}, r"_$\bad{$"
     scores = score_detections([image], [image], [name])
     header, row, *_ = (table := format_scores(scores)).splitlines()
-    assert header.split() == ["class", "objects", "COCO", "AP", "COCO", "AP50", "VOC", "all-point", "VOC", "11-point"]
-    assert row.split() == [name, "1", "1.000", "1.000", "1.000", "1.000"]
+    assert " ".join(header.split()) == "class objects COCO AP COCO AP50 VOC all-point VOC 11-point precision recall F1"
+    assert row.split() == [name, "1", *["1.000"] * 7]
     assert "AP small 1.000 AP medium -" in " ".join(table.split())
     plot_curves(scores, tmp_path / "curves.svg")
     assert f"1.000  {name}" in (tmp_path / "curves.svg").read_text()
@@ -86,5 +86,5 @@ def test_a_perfect_detector_of_crowded_images_scores_1(tmp_path):
 
 def test_letters_that_the_font_lacks_get_one_plain_note(tmp_path, capsys, recwarn):
     image = {"boxes": [[0, 0, 9, 9]], "labels": [0], "scores": [1]}
-    plot_curves(fastdet.score_detections([image], [image], ["猫咪"]), tmp_path / "curves.png")
+    plot_curves(fastdet.score_detections([image], [image], ["\U000f0000\U000f0001"]), tmp_path / "curves.png")
     assert (len(recwarn), capsys.readouterr().err.count("lacks letters")) == (0, 1)
