@@ -23,6 +23,7 @@ lint: $(VENV)/extra-dev
 bench: venv $(VENV)/extra-bench
 	$(BIN)/pytest benchmarks/test_footprint.py benchmarks/test_models.py
 	$(BIN)/pytest benchmarks/test_operators.py
+	$(BIN)/pytest benchmarks/test_hosts.py
 	$(BIN)/python -m benchmarks.report
 
 # Offline, with the Python that is already installed. PARTS picks some; see tools/gpu_check.py --help.

@@ -14,6 +14,7 @@ from benchmarks.ops import all_benchmarks, all_cases
 
 RESULTS = Path(__file__).parent / "results"
 DOCS = Path(__file__).parent.parent / "docs"
+HOST_COLUMNS = ["ms before", "After", "Ratio", "Box work before, ms", "After"]
 CHARTED = {
     "task_aligned_loss: YOLO11, batch 16, 4 to 60 truths": "YOLO11's loss with backward, batch 16",
     "focal_loss: RetinaNet's whole loss, up to 16 truths": "RetinaNet's loss with backward, batch 2",
@@ -92,6 +93,12 @@ def missed_goals(results):
                     yield f"{case.name}: {build} is {times(row[peer] / ours)} {peer}, short of {case.goal:g}x"
                 if any(seconds < ours for name, seconds in row.items() if name.endswith("reference")):
                     yield f"{case.name}: {build} is behind the reference"
+    for name, row in results.get("host training", {}).items():
+        if (share := row["accelerated box seconds"] / row["accelerated seconds"]) >= 0.01:
+            yield f"{name}: box work is {share:.1%} of an accelerated step, not under 1%"
+    for name, row in results.get("host validation", {}).items():
+        if "val()" in name and (ratio := row["plain seconds"] / row["accelerated seconds"]) < 2:
+            yield f"{name}: {times(ratio)}, short of 2x"
 
 
 def headline(results):
@@ -175,6 +182,28 @@ def phases(results):
     return table(["ms per training step", *names], rows)
 
 
+def _before_and_after(row):
+    plain, ours = row["plain seconds"], row["accelerated seconds"]
+    boxes = [
+        f"{milliseconds(row[f'{side} box seconds'])} ({row[f'{side} box seconds'] / row[f'{side} seconds']:.1%})"
+        for side in ("plain", "accelerated")
+    ]
+    return milliseconds(plain), milliseconds(ours), f"{plain / ours:.2f}x", *boxes
+
+
+def host_training(results):
+    rows = [
+        (name, *_before_and_after(row), figure(row["plain bytes"] / 1e6), figure(row["accelerated bytes"] / 1e6))
+        for name, row in results.get("host training", {}).items()
+    ]
+    return table(["Training step", *HOST_COLUMNS, "Peak MB before", "After"], rows)
+
+
+def host_validation(results):
+    rows = [(name, *_before_and_after(row)) for name, row in results.get("host validation", {}).items()]
+    return table(["Validation", *HOST_COLUMNS], rows)
+
+
 def draw_chart(results, path):
     rows = [results["headline"][name] for name in CHARTED]
     chart = Figure(figsize=(8.4, 6.4), layout="constrained")
@@ -213,7 +242,7 @@ def main():
     results = json.loads((RESULTS / "cpu.json").read_text())
     path = DOCS / "performance.md"
     page = path.read_text()
-    for block in (setting, headline, sweep, layouts, memory, start_up, models, phases):
+    for block in (setting, headline, sweep, layouts, memory, start_up, models, phases, host_training, host_validation):
         page = replace_block(page, f"cpu {block.__name__}", block(results))
     path.write_text(page)
     draw_chart(results, DOCS / "speed.svg")

@@ -1,10 +1,13 @@
 """The benchmarks cover every operator, and time what they say. Nothing is timed here."""
 
 from collections import Counter
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from benchmarks.hosts.clock import StepClock
 from benchmarks.ops import all_benchmarks, all_cases
 from python_tests.ops.specs import operators
 
@@ -25,3 +28,27 @@ def test_channels_first_inputs_are_views_of_one_output():
     assert boxes.stride() == scores.stride() == (85 * 8400, 1, 8400)
     wanted = cases["multiclass_nms: 2 x 8,400 x 80, contiguous"].arguments()
     torch.testing.assert_close((boxes, scores), wanted, rtol=0, atol=0)
+
+
+def test_the_step_clock_charges_both_passes_of_each_part(monkeypatch):
+    now = [0]
+    monkeypatch.setattr("benchmarks.hosts.clock.time", SimpleNamespace(perf_counter=lambda: now[0]))
+
+    def work(value, forward, backward):
+        def spend(ticks, *_):
+            now[0] += ticks
+
+        spend(forward)
+        result = 2 * value
+        result.grad_fn.register_hook(partial(spend, backward))
+        return result
+
+    # As in Faster R-CNN, box work lies between two parts of the network.
+    first, second = torch.nn.Identity(), torch.nn.Identity()
+    first.forward = second.forward = lambda value: work(value, 1000, 2000)
+    with StepClock([first, second]).running() as clock:
+        proposals = work(first(torch.ones((), requires_grad=True)), 1, 2)
+        loss = work(second(proposals), 10, 20) + work(proposals, 100, 200)
+        clock.switch("network", loss)
+        loss.backward()
+    assert clock.seconds == {"network": 6000, "boxes": 333}

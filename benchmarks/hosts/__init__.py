@@ -1,0 +1,1 @@
+"""Other libraries' detectors, before and after `fastdet.accelerate`."""
