@@ -125,7 +125,7 @@ class Framing:
     def tiles(self, width: int, height: int) -> list[Tile]:
         """All that the model is shown of an image of this size, level by level and row by row."""
         tiles: list[Tile] = []
-        least_size = (0.0, 0.0)
+        least_size = (-math.inf, -math.inf)
         for across, down in self.tile_sizes(width, height):
             columns = list(self._stretches(width, across, self.size[0]))
             rows = list(self._stretches(height, down, self.size[1]))

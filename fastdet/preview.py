@@ -3,7 +3,7 @@
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,9 +11,12 @@ import torch
 from fastdet.data import DatasetError, DetectionDataset, Split
 from fastdet.drawing import draw_boxes, save_picture, tile
 from fastdet.errors import FastdetError
-from fastdet.models import SSD300, YOLOv1
-from fastdet.training.capacity import unrepresentable_boxes
+from fastdet.models import SSD300
+from fastdet.training.capacity import fit_priors, unrepresentable_boxes
+from fastdet.training.distributed import ProcessGroup
+from fastdet.training.initial_model import initial_model
 from fastdet.training.recipes import AUGMENTATIONS
+from fastdet.training.settings import Settings
 
 _SAMPLE_SIDE = 400
 _CAUSES = {
@@ -35,14 +38,15 @@ class Unrepresentable(NamedTuple):
 def count_unrepresentable(
     split: Split, model: str = "ssd300", *, backbone: str | None = None, grid_size: int = 7
 ) -> Unrepresentable:
-    """Counts, before augmentation, and for SSD300 with its priors fitted to the split as in default training."""
+    """Counts, before augmentation, with the input and the priors that default training would fit to the split."""
     if model not in _CAUSES:
         raise FastdetError(f"model must be one of {', '.join(_CAUSES)}; got {model!r}")
-    boxes = torch.from_numpy(split.normalized_boxes[~split.ignore])
-    detector = SSD300(1, backbone or "vgg16") if model == "ssd300" else YOLOv1(1, "tiny", grid_size=grid_size)
+    body = "tiny" if model == "yolov1" else backbone or "vgg16"
+    chosen: dict[str, Any] = {"model": model, "backbone": body, "grid_size": grid_size if model == "yolov1" else None}
+    detector = initial_model(Settings(**chosen, pretrained=False), split, ProcessGroup(torch.device("cpu"))).model
     if isinstance(detector, SSD300):
-        detector.fit_priors(boxes)
-    return Unrepresentable(model, unrepresentable_boxes(detector, split), len(boxes))
+        fit_priors(detector, split)
+    return Unrepresentable(model, *unrepresentable_boxes(detector, split))
 
 
 def draw_samples(

@@ -37,7 +37,7 @@ def train(
     """Train a detector on a data set. Ctrl-C is safe: --resume goes on from there.
 
     \b
-    Example: fastdet train my_data --out runs/first --backbone resnet18.a1_in1k --minutes 10
+    Example: fastdet train my_data --out runs/first --minutes 10
     """
     # A resumed run must tell `--seed 0` from no seed.
     given = {
@@ -60,8 +60,10 @@ def _option(setting: Field[Any]) -> Parameter:
     flag = "--" + setting.name.replace("_", "-")
     # A switch that is off by default needs no --no- twin.
     names = [flag] if setting.default is False else []
-    option = typer.Option(*names, help=setting.metadata["help"], rich_help_panel=setting.metadata["group"])
-    annotation = Annotated[setting.type, option]  # type: ignore[name-defined]
+    facts = setting.metadata
+    option = typer.Option(*names, help=facts["help"], metavar=facts.get("metavar"), rich_help_panel=facts["group"])
+    kind = str | None if "tidy" in facts else setting.type
+    annotation = Annotated[kind, option]  # type: ignore[valid-type]
     return Parameter(setting.name, Parameter.KEYWORD_ONLY, default=setting.default, annotation=annotation)
 
 

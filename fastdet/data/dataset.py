@@ -1,20 +1,25 @@
 """Feeding a split to a model."""
 
 from collections.abc import Callable, Sequence
-from typing import Literal
+from functools import lru_cache
+from operator import attrgetter
+from typing import Any, Literal
 
 import cv2
 import numpy as np
 import torch
+from cachetools import LRUCache
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import Dataset, get_worker_info
 
 from fastdet.data.images.augmentation import Augmentation, Boxes, SSDAugmentation, YoloAugmentation
+from fastdet.data.images.crops import draw_within, random_window
 from fastdet.data.images.decoding import Pixels, read_image
 from fastdet.data.images.views import View
 from fastdet.data.records import Split
 from fastdet.errors import FastdetError
+from fastdet.framing import Framing, SizeLike, parse_size
 from fastdet.pixel_format import DEFAULT_PIXEL_FORMAT, PixelFormat
 
 Sample = tuple[Tensor, Tensor, Tensor]
@@ -22,63 +27,133 @@ Labels = NDArray[np.int64]
 Transform = Callable[[Pixels, Boxes, Labels, np.random.Generator], tuple[Pixels, Boxes, Labels]]
 
 _RECIPES = {"ssd": SSDAugmentation(), "yolo": YoloAugmentation()}
+_MIXED_BYTES, _MOST_MIXED_IMAGES = 256 << 20, 32  # of the decoded images whose tiles are shuffled together
+_LEAST_VISIBLE_SIDE = 3  # pixels of the input
+
+_tiles = lru_cache(maxsize=_MOST_MIXED_IMAGES)(Framing.tiles)
 
 
 class DetectionDataset(Dataset[Sample]):
     """Samples `(image, boxes, labels)` of a split, without its difficult and crowd objects.
 
-    The image is uint8 RGB `[3, size, size]`, laid out channels-last; boxes are float32 corners `[n, 4]` in 0..1.
+    The image is uint8 RGB `[3, height, width]`, laid out channels-last; boxes are float32 corners `[n, 4]` in 0..1.
     An integer index augments afresh from torch's generator. The index `(epoch, index)` always gives the same sample.
 
     Args:
         split: The images.
-        size: The model's input side; images are stretched to it.
+        size: The model's input size, to which images are stretched, or its `framing`. With tiles an image has a sample
+            for each, and an augmentation moves most of them to random places around the objects.
         augmentation: "ssd", "yolo", an `Augmentation`, None to only resize, or a function from
-            `(image [H, W, 3], pixel boxes, labels, numpy generator)` to `(image, pixel boxes, labels)`.
+            `(image [H, W, 3], pixel boxes, labels, numpy generator)` to `(image, pixel boxes, labels)`. With tiles
+            the function gets a crop.
         seed: Tells apart the augmentations of runs that index by epoch.
         pixel_format: How 16-bit images are read; give the model's own. By default each has its own range.
+        cache_bytes: Room for decoded images in each process. With tiles there is always enough for `shuffled`.
+
+    Attributes:
+        offsets: Image `i` has the samples `offsets[i]:offsets[i + 1]`.
     """
 
     def __init__(
         self,
         split: Split,
-        size: int,
+        size: SizeLike | Framing,
         augmentation: Literal["ssd", "yolo"] | Augmentation | Transform | None = None,
         seed: int = 0,
         pixel_format: PixelFormat = DEFAULT_PIXEL_FORMAT,
+        cache_bytes: int = 0,
     ) -> None:
-        if size < 1:
-            raise FastdetError(f"size must be positive, got {size}")
         if isinstance(augmentation, str) and augmentation not in _RECIPES:
             raise FastdetError(f"unknown augmentation {augmentation!r}; choose from {', '.join(_RECIPES)}")
-        self.split, self.size, self.seed, self.pixel_format = split, size, seed, pixel_format
+        self.split, self.seed, self.pixel_format = split, seed, pixel_format
+        self.framing = size if isinstance(size, Framing) else Framing(parse_size("size", size))
         self.augmentation = _RECIPES[augmentation] if isinstance(augmentation, str) else augmentation
+        self.offsets = np.concatenate([[0], tile_counts(split, self.framing).cumsum()])
+        largest = 3 * int((split.widths * split.heights).max(initial=1).clip(1))
+        self._mixed_images = min(max(_MIXED_BYTES // largest, 1), _MOST_MIXED_IMAGES)
+        if self.framing.tile is not None:
+            cache_bytes = max(cache_bytes, self._mixed_images * largest)
+        self._decoded: LRUCache[int, Pixels] = LRUCache(cache_bytes, attrgetter("nbytes"))
 
     def __len__(self) -> int:
-        return len(self.split)
+        return int(self.offsets[-1])
+
+    def image_of(self, index: int) -> int:
+        """The position in the split of a sample's image."""
+        return int(self.offsets.searchsorted(index, "right")) - 1
+
+    def shuffled(self, rng: np.random.Generator, together: int = 1) -> NDArray[np.int64]:
+        """The indices in a random order in which no image is decoded twice, as tiles mix among a few images only.
+
+        Runs of `together` samples of one image stay whole, so that fewer workers have to decode it.
+        """
+        order = rng.permutation(len(self.split))
+        if self.framing.tile is None:
+            return order
+        groups = np.repeat(order // self._mixed_images, np.diff(self.offsets))
+        return np.lexsort([rng.random(len(self))[np.arange(len(self)) // together], groups])
 
     def __getitem__(self, index: int | tuple[int, int]) -> Sample:
         if get_worker_info() is not None:
             cv2.setNumThreads(0)  # The workers already fill the cores.
-        epoch, position = index if isinstance(index, tuple) else (None, index)
+        epoch, sample = index if isinstance(index, tuple) else (None, index)
+        sample = range(len(self))[sample]
+        position, framing = self.image_of(sample), self.framing
         record = self.split[position]
-        image = read_image(record.path, self.pixel_format)
-        boxes, labels = record.boxes[~record.ignore], record.labels[~record.ignore]
-        if isinstance(self.augmentation, Augmentation):
-            view = self.augmentation.draw(record.width, record.height, boxes, self._generator(epoch, position))
-        else:
-            if self.augmentation is not None:
-                image, boxes, labels = self.augmentation(image, boxes, labels, self._generator(epoch, position))
-                boxes, labels = np.asarray(boxes, np.float32).reshape(-1, 4), np.asarray(labels, np.int64)
-            view = View((0, 0, image.shape[1], image.shape[0]))
-        image, boxes, kept = view.render(image, boxes, self.size)
-        return torch.from_numpy(image.transpose(2, 0, 1)), torch.from_numpy(boxes), torch.from_numpy(labels[kept])
+        image, boxes, labels = self._read(position), record.boxes[~record.ignore], record.labels[~record.ignore]
+        view = View(_tiles(framing, *image.shape[1::-1])[sample - self.offsets[position]].window)
+        if self.augmentation is not None:
+            rng, window = self._generator(epoch, sample), view.window
+            if framing.tile is not None:
+                window = random_window(framing, (record.width, record.height), window, boxes, labels, rng)
+            if isinstance(self.augmentation, Augmentation):
+                view = draw_within(self.augmentation, window, boxes, framing.size, rng)
+            else:
+                if framing.tile is not None:
+                    image, boxes, kept = View(window).render(image, boxes, framing.size)
+                    boxes, labels = boxes * np.array(framing.size * 2, np.float32), labels[kept]
+                # A copy, as the function may change the image in place.
+                image, boxes, labels = _checked(self.augmentation(image.copy(), boxes, labels, rng))
+                view = View(framing.with_tiles(0).tiles(*image.shape[1::-1])[0].window)
+        picture, boxes, kept = view.render(image, boxes, framing.size)
+        labels = labels[kept]
+        if framing.tile is not None:  # the coarse levels shrink small objects to nothing
+            is_visible = ((boxes[:, 2:] - boxes[:, :2]) * framing.size).max(axis=1) >= _LEAST_VISIBLE_SIDE
+            boxes, labels = boxes[is_visible], labels[is_visible]
+        return torch.from_numpy(picture.transpose(2, 0, 1)), torch.from_numpy(boxes), torch.from_numpy(labels)
 
-    def _generator(self, epoch: int | None, position: int) -> np.random.Generator:
+    def _read(self, position: int) -> Pixels:
+        if (image := self._decoded.get(position)) is None:
+            image = read_image(self.split.paths[position], self.pixel_format)
+            if image.nbytes <= self._decoded.maxsize:
+                self._decoded[position] = image
+        return image
+
+    def _generator(self, epoch: int | None, sample: int) -> np.random.Generator:
         if epoch is None:
             # A DataLoader seeds torch anew in each worker and epoch; a generator kept here would repeat itself.
             return np.random.default_rng(int(torch.randint(1 << 62, (), device="cpu")))
-        return np.random.default_rng([self.seed % (1 << 64), epoch, position % len(self)])
+        return np.random.default_rng([self.seed % (1 << 64), epoch, sample])
+
+
+def tile_counts(split: Split, framing: Framing) -> NDArray[np.int64]:
+    """For each image. One whose header could not be read counts as one."""
+    if framing.tile is None:
+        return np.ones(len(split), np.int64)
+    sizes = zip(split.widths.tolist(), split.heights.tolist(), strict=True)
+    return np.array([len(_tiles(framing, *size)) if all(size) else 1 for size in sizes], np.int64)
+
+
+def _checked(result: Any) -> tuple[Pixels, Boxes, Labels]:
+    """What a user's augmentation function returned. The error is no `FastdetError`, which would blame the image."""
+    image, boxes, labels = map(np.asarray, result)
+    boxes, labels = boxes.astype(np.float32).reshape(-1, 4), labels.astype(np.int64)
+    if image.dtype != np.uint8 or image.shape[2:] != (3,) or not image.size or labels.shape != boxes.shape[:1]:
+        raise ValueError(
+            "An augmentation function must return a uint8 image [H, W, 3], boxes [n, 4] and labels [n]; got "
+            f"{image.dtype} {list(image.shape)}, {list(boxes.shape)} and {list(labels.shape)}"
+        )
+    return image, boxes, labels
 
 
 def collate(samples: Sequence[Sample]) -> Sample:

@@ -141,5 +141,11 @@ class Split(Sequence[Record]):
             ids = tuple(None if label is None else ids[label] for label in match_classes(names, self.classes))
         return replace(self, classes=tuple(names), category_ids=ids, labels=labels)
 
+    def without_classes(self, names: Sequence[str]) -> "Split":
+        """The same images and classes, without the objects of these classes."""
+        kept = ~np.isin(self.labels, [label for label in match_classes(names, self.classes) if label is not None])
+        offsets = np.concatenate([[0], kept.cumsum()])[self.offsets]
+        return replace(self, offsets=offsets, **self._object_columns(np.flatnonzero(kept)))
+
     def _object_columns(self, objects: slice | NDArray[np.int64]) -> dict[str, Any]:
         return {name: getattr(self, name)[objects] for name in ("boxes", "labels", "ignore", "crowd", "area")}

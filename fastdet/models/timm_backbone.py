@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, Self
 
 import torch
@@ -147,6 +147,15 @@ def _quiet_loading() -> Iterator[None]:
         yield
     finally:
         logger.setLevel(level)
+
+
+def has_fixed_size(name: str) -> bool:
+    """Whether this is a timm model that has to be built for its input's size."""
+    import timm
+
+    with suppress(RuntimeError):  # building the model will name an unknown one
+        return bool((config := timm.get_pretrained_cfg(name)) and config.fixed_input_size)
+    return False
 
 
 def _padding_for(input_size: Size) -> Size:

@@ -31,16 +31,22 @@ def unpadded(detections: ops.Detections) -> list[Arrays]:
     ]
 
 
-def place(found: Arrays, tile: Tile, size: Size) -> Found:
-    """Of the detections in 0..1 of a tile, those that count there, clipped and in the pixels of its image."""
-    window, limits = (np.array(values, found["boxes"].dtype) for values in (tile.window, size * 2))
-    boxes = found["boxes"].clip(0, 1) * np.tile(window[2:] - window[:2], 2) + np.tile(window[:2], 2)
+def counts_in(tile: Tile, boxes: NDArray[Any]) -> NDArray[np.bool_]:
+    """Which of these boxes, in the image's pixels, are the tile's to report."""
     starts, ends = boxes[:, :2], boxes[:, 2:]
     centres = (starts + ends) / 2
     is_cut = (starts < tile.bounds[:2]) | (ends > tile.bounds[2:])
     is_neighbours = (centres < tile.centre_bounds[:2]) | (centres > tile.centre_bounds[2:])
-    is_padding = (starts >= limits[:2]) & (window[2:] > limits[:2])
-    kept = ~(is_cut | is_neighbours | is_padding).any(axis=1) & ~(ends - starts < tile.least_size).all(axis=1)
+    is_for_finer_tiles = (ends - starts < tile.least_size).all(axis=1)
+    return np.asarray(~((is_cut | is_neighbours).any(axis=1) | is_for_finer_tiles))
+
+
+def place(found: Arrays, tile: Tile, size: Size) -> Found:
+    """Of the detections in 0..1 of a tile, those that count there, clipped and in the pixels of its image."""
+    window, limits = (np.array(values, found["boxes"].dtype) for values in (tile.window, size * 2))
+    boxes = found["boxes"].clip(0, 1) * np.tile(window[2:] - window[:2], 2) + np.tile(window[:2], 2)
+    is_padding = ((boxes[:, :2] >= limits[:2]) & (window[2:] > limits[:2])).any(axis=1)
+    kept = counts_in(tile, boxes) & ~is_padding
     # Indexing copies, so that a kept result holds neither its batch's padding nor pinned memory.
     return {name: torch.from_numpy(own[kept]) for name, own in (found | {"boxes": np.minimum(boxes, limits)}).items()}
 

@@ -26,20 +26,24 @@ Key = int | tuple[int, int]
 _Loaded = tuple[Batch | None, dict[int, str]]
 
 _MOST_WORKERS = 16
+_IMAGES_PER_BATCH_OF_TILES = 8  # variety enough; each further one is one more for a worker to decode
 _CORES_PER_CPU_WORKER = 12  # one worker keeps up with about this many cores of convolutions
 
 
-def training_keys(images: int, batch_size: int, seed: int, first_step: int, group: ProcessGroup) -> Iterator[list[Key]]:
+def training_keys(
+    dataset: DetectionDataset, batch_size: int, seed: int, first_step: int, group: ProcessGroup
+) -> Iterator[list[Key]]:
     """This process's `(pass, index)` keys for each step from `first_step` on, without end.
 
     Shuffled passes follow one another and batches run across their seams. So every batch is full, the workers never
     drain at an epoch's end, and a step's images depend on its number alone, which makes resuming exact.
     """
-    first_pass, skipped = divmod(first_step * batch_size, images)
+    first_pass, skipped = divmod(first_step * batch_size, len(dataset))
+    together = max(batch_size // _IMAGES_PER_BATCH_OF_TILES, 1)
     keys = (
         (number, index)
         for number in itertools.count(first_pass)
-        for index in np.random.default_rng([seed, number]).permutation(images).tolist()
+        for index in dataset.shuffled(np.random.default_rng([seed, number]), together).tolist()
     )
     stream = itertools.islice(keys, skipped, None)
     while True:
@@ -59,8 +63,8 @@ def worker_count(settings: Settings, group: ProcessGroup) -> int:
 class BatchLoader:
     """Loads each list of keys as one batch on `device`. Its workers live until it is closed.
 
-    An image that cannot be read is noted in `failures`, by position. Up to `substitutes` later ones are tried in
-    its place; failing that, the batch goes without it. A batch without any image is None.
+    An image that cannot be read is noted in `failures`, by its position in the split. Up to `substitutes` later ones
+    are tried in its place; failing that, the batch goes without it. A batch without any image is None.
     """
 
     def __init__(
@@ -109,14 +113,15 @@ class _Batches(Dataset[_Loaded]):
     def __getitem__(self, keys: Any) -> _Loaded:
         samples, failures = [], {}
         for key in keys:
-            number, first = key if isinstance(key, tuple) else (0, key)
-            for index in range(first, first + self._tries):
-                position = index % len(self._dataset)
+            number, index = key if isinstance(key, tuple) else (0, key)
+            for _ in range(self._tries):
                 try:
-                    samples.append(self._dataset[number, position])
+                    samples.append(self._dataset[number, index])
                     break
                 except FastdetError as error:  # raised in a worker, it would come back wrapped in a traceback
+                    position = self._dataset.image_of(index)
                     failures[position] = str(error)
+                    index = int(self._dataset.offsets[position + 1]) % len(self._dataset)
         return collate(samples) if samples else None, failures
 
 

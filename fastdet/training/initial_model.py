@@ -1,17 +1,28 @@
 """The model that a new run starts from."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from inspect import signature
 from typing import Any, NamedTuple
 
+import torch
+
+from fastdet.data import Split
 from fastdet.errors import FastdetError, option_name, option_with_value
+from fastdet.framing import Framing, parse_size
 from fastdet.models import Detector, load_model
 from fastdet.models.darknet import is_body, read_body
 from fastdet.models.model_file import ARCHITECTURES, NotADetectorError
-from fastdet.training.settings import Settings
+from fastdet.training.distributed import ProcessGroup
+from fastdet.training.input_choice import choose_framing, is_size_open
+from fastdet.training.settings import Settings, size_setting
+from fastdet.training.speed import affordable_pixels
 
-_YOLO_SETTINGS = ("head", "input_size", "grid_size", "boxes_per_cell", "hidden", "dropout")
-_DEFAULT_BACKBONES = {"ssd300": "vgg16", "yolov1": "darknet"}
+_YOLO_SETTINGS = ("head", "grid_size", "boxes_per_cell", "hidden", "dropout")
+_PAPER_BACKBONES = {"ssd300": "vgg16", "yolov1": "darknet"}
+_CPU_BACKBONE = "resnet18.a1_in1k"
 
 
 class InitialModel(NamedTuple):
@@ -21,25 +32,58 @@ class InitialModel(NamedTuple):
     is_detector: bool  # so have the heads
 
 
-def initial_model(settings: Settings, classes: Sequence[str]) -> InitialModel:
-    """A new model, or the one in `settings.weights` with its outputs changed to `classes`."""
+def initial_model(settings: Settings, train: Split, group: ProcessGroup) -> InitialModel:
+    """A new model, or the one in `settings.weights` with its outputs changed to the split's classes."""
+    earlier = None
     if settings.weights is not None:
-        try:
-            return _from_detector(load_model(settings.weights), settings, classes)
-        except NotADetectorError:
-            pass  # then it should be the backbone's file
-    architecture = settings.model or "ssd300"
-    backbone = settings.backbone or _DEFAULT_BACKBONES[architecture]
-    options = _yolo_options(settings, architecture)
-    if architecture == "ssd300" and is_body(backbone):
-        raise FastdetError(f"The backbone {backbone} is a YOLOv1 body; add --model yolov1")
-    pretrained = settings.weights or (settings.pretrained and not is_body(backbone))
-    constructor: Any = ARCHITECTURES[architecture]
-    model = constructor(len(classes), backbone, pretrained=pretrained, classes=classes, **options)
-    return InitialModel(model, replace(settings, backbone=backbone, **_shape(model)), bool(pretrained), False)
+        with suppress(NotADetectorError):  # then it should be the backbone's file
+            earlier = load_model(settings.weights)
+    if earlier is not None:
+        settings = _with_shape_of(earlier, settings)
+        model, pretrained = earlier.with_classes(train.classes), True
+        model.framing = choose_framing(settings, train, earlier.framing)
+    else:
+        settings = replace(settings, model=settings.model or "ssd300")
+        settings = replace(settings, backbone=settings.backbone or _default_backbone(settings, group))
+        build = _builder(settings)
+        if settings.input_size is None and is_size_open(settings):
+            framing = choose_framing(settings, train, affordable_pixels(settings, build, group))
+        else:
+            usual = signature(ARCHITECTURES[str(settings.model)]).parameters["input_size"].default
+            framing = choose_framing(settings, train, Framing(parse_size("input_size", settings.input_size or usual)))
+        pretrained = settings.pretrained and not is_body(str(settings.backbone))
+        torch.manual_seed(settings.seed)
+        options = {"classes": train.classes, "input_size": framing.size, "pretrained": settings.weights or pretrained}
+        model = build(len(train.classes), **options)
+        model.framing = framing
+    filled = replace(settings, **_shape(model), **_framing_settings(model.framing))
+    return InitialModel(model, filled, pretrained or settings.weights is not None, earlier is not None)
 
 
-def _from_detector(model: Detector, settings: Settings, classes: Sequence[str]) -> InitialModel:
+def _default_backbone(settings: Settings, group: ProcessGroup) -> str:
+    is_pressed_for_time = settings.recipe == "default" and settings.minutes is not None and group.device.type == "cpu"
+    if is_pressed_for_time and settings.weights is None:
+        return _CPU_BACKBONE if settings.pretrained or settings.model == "ssd300" else "tiny"
+    return _PAPER_BACKBONES[str(settings.model)]
+
+
+def _builder(settings: Settings) -> Callable[..., Detector]:
+    options = _yolo_options(settings, str(settings.model))
+    if settings.model == "ssd300" and is_body(str(settings.backbone)):
+        raise FastdetError(f"The backbone {settings.backbone} is a YOLOv1 body; add --model yolov1")
+    constructor: Any = ARCHITECTURES[str(settings.model)]
+    return partial(constructor, backbone=settings.backbone, **options)
+
+
+def _framing_settings(framing: Framing) -> dict[str, Any]:
+    if framing.tile is None:
+        return {"keep_aspect": framing.keep_aspect, "tile": 0}
+    is_input_shaped = framing.with_tiles(max(framing.tile)) == framing
+    tile = max(framing.tile) if is_input_shaped else framing.tile
+    return {"keep_aspect": framing.keep_aspect, "tile": tile, "tile_overlap": framing.overlap}
+
+
+def _with_shape_of(model: Detector, settings: Settings) -> Settings:
     _yolo_options(settings, model.architecture)
     own = _shape(model)
     if isinstance(backbone := model.config()["backbone"], str):
@@ -53,7 +97,7 @@ def _from_detector(model: Detector, settings: Settings, classes: Sequence[str]) 
         if (asked := getattr(settings, name)) not in (None, value):
             has, wanted = option_with_value(name, value), option_with_value(name, asked)
             raise FastdetError(f"{settings.weights} has {has}, but {wanted} was asked for")
-    return InitialModel(model.with_classes(classes), replace(settings, **own), True, True)
+    return replace(settings, **own)
 
 
 def _yolo_options(settings: Settings, architecture: str) -> dict[str, Any]:
@@ -64,4 +108,5 @@ def _yolo_options(settings: Settings, architecture: str) -> dict[str, Any]:
 
 
 def _shape(model: Detector) -> dict[str, Any]:
-    return {"model": model.architecture} | {key: own for key, own in model.config().items() if key in _YOLO_SETTINGS}
+    shape = {"model": model.architecture, "input_size": size_setting(model.framing.size)}
+    return shape | {key: own for key, own in model.config().items() if key in _YOLO_SETTINGS}

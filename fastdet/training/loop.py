@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from fastdet.data import DetectionDataset, Split
+from fastdet.data.dataset import tile_counts
 from fastdet.errors import FastdetError
 from fastdet.models import save_model
 from fastdet.models.detector import DEFAULT_MIN_SCORE
@@ -23,6 +24,7 @@ from fastdet.training.data import RunData, evenly_spread
 from fastdet.training.data_identity import identity
 from fastdet.training.distributed import ProcessGroup
 from fastdet.training.history import Epoch, TrainingResult
+from fastdet.training.hooks import Hooks, TensorBoardLog
 from fastdet.training.interrupts import TERMINATION_SIGNALS, deferred_signals, exit_for
 from fastdet.training.learner import Learner
 from fastdet.training.pacing import PeriodicTask, timed_progress
@@ -32,14 +34,17 @@ from fastdet.training.reporter import Reporter
 from fastdet.training.run_folder import RunFolder
 from fastdet.training.settings import Settings
 from fastdet.training.validation import Validation, Validator
+from fastdet.wording import counted
 
 _GPU_STEPS_PER_READ = 100  # reading the loss waits for the GPU
 _SECONDS_PER_SAVE = 300  # within a long epoch
 _ALWAYS_VALIDATED_EPOCHS = 20
 _TRAINED_PER_VALIDATED_IMAGE = 16  # a forward pass costs about half a step, so validation takes some 3% of the time
+_VALIDATIONS_PER_PATIENCE = 3  # at least, so that one unlucky score does not end a run
 _VALIDATION_COST = 0.6  # of a training step on as many images, until it has been measured
 _MOST_TIME_PER_VALIDATION = 0.2  # of a timed run
 _EXIT_SECONDS = 1.0
+_CACHE_BYTES = 512 << 20  # of decoded training images, over all workers
 
 
 class DivergedError(FastdetError):
@@ -58,15 +63,19 @@ class Loop:
         run: RunFolder,
         group: ProcessGroup,
         reporter: Reporter,
+        hooks: Hooks,
     ) -> None:
         self._learner, self._at, self._data = learner, position, data
         self._train, self._val = data.train, data.val
         self._settings, self._run, self._group, self._reporter = settings, run, group, reporter
+        self._hooks = hooks
+        self._tensorboard: TensorBoardLog | None = None
+        self._tiles_per_image = float(tile_counts(data.val, learner.model.framing).mean())
         self._batch_size = settings.batch_size or 1
         self._steps_per_epoch = position.steps_per_epoch
         self._workers, self._identity = worker_count(settings, group), identity(data.train, data.val)
         self._bad_images = BadImages("training", len(data.train), group, reporter)
-        self._loaders = ExitStack()
+        self._open = ExitStack()
         # Before a run's first validation, a model in its folder is an earlier run's.
         self._best = run.best_scores() if position.history else None
         self._is_replacing, self._has_taken_over = settings.overwrite and bool(run.files()), False
@@ -84,10 +93,11 @@ class Loop:
         at = self._at
         self._advance(0.0)
         if self._is_finished():
-            self._reporter.say("This run has finished. More --epochs or --minutes would extend it.")
+            more = "--epochs or --minutes" if at.progress == 1 else "--patience"
+            self._reporter.say(f"This run has finished. More {more} would extend it.")
             return self._result()
         self._origin = started - at.seconds
-        with deferred_signals() as self._stop_request, closing(self._reporter), self._loaders:
+        with deferred_signals() as self._stop_request, closing(self._reporter), self._open:
             self._tick()
             try:
                 self._take_steps()
@@ -110,17 +120,20 @@ class Loop:
         if at.epoch_steps and self._is_epoch_over():  # an earlier session stopped in its validation
             self._end_epoch()
         with closing(self._batches()) as batches:
-            while at.progress < 1 and not self._stop_signal:
+            while self._goes_on():
                 self._step(next(batches))
                 if not self._is_replacing:  # a run that is being replaced stays whole until there is something to save
                     self._take_over()
                 if self._is_epoch_over():
                     self._end_epoch()
-                if at.progress < 1 and not self._stop_signal:
+                if self._goes_on():
                     self._run_due_tasks()
 
+    def _goes_on(self) -> bool:
+        return self._at.progress < 1 and not self._stop_signal and not self._is_finished()
+
     def _is_finished(self) -> bool:
-        return self._at.progress == 1 and not self._at.epoch_steps
+        return not self._at.epoch_steps and (self._at.progress == 1 or self._is_out_of_patience())
 
     def _is_epoch_over(self) -> bool:
         return self._at.progress == 1 or self._at.step % self._steps_per_epoch == 0
@@ -133,9 +146,12 @@ class Loop:
 
     def _batches(self) -> Generator[Batch]:
         settings, group = self._settings, self._group
-        model, augmentation = self._learner.model, AUGMENTATIONS[settings.augmentation]
-        keys = training_keys(len(self._train), self._batch_size, settings.seed, self._at.step, group)
-        dataset = DetectionDataset(self._train, model.input_size, augmentation, settings.seed, model.pixel_format)
+        model, augmentation = self._learner.model, self._hooks.augmentation or AUGMENTATIONS[settings.augmentation]
+        cache_bytes = _CACHE_BYTES // max(self._workers, 1)
+        dataset = DetectionDataset(
+            self._train, model.framing, augmentation, settings.seed, model.pixel_format, cache_bytes
+        )
+        keys = training_keys(dataset, self._batch_size, settings.seed, self._at.step, group)
         with closing(
             BatchLoader(dataset, keys, self._workers, group.device, most_bad_images(len(self._train)))
         ) as loader:
@@ -193,7 +209,8 @@ class Loop:
         return math.inf if self._settings.minutes is None else 60 * self._settings.minutes
 
     def _seconds_per_validation(self, images: int) -> float:
-        return self._at.validation_seconds or _VALIDATION_COST * self._step_seconds * images / self._batch_size
+        batches = images * self._tiles_per_image / self._batch_size
+        return self._at.validation_seconds or _VALIDATION_COST * self._step_seconds * batches
 
     def _seconds_left(self) -> float:
         """The time for further steps, once one more has ended and the last validation and saving are set aside."""
@@ -246,6 +263,30 @@ class Loop:
         at.history.append(row)
         at.epoch_steps, at.epoch_loss, at.epoch_seconds = 0, 0.0, 0.0
         self._reporter.show_epoch(row, share, is_best)
+        if at.progress < 1 and self._is_out_of_patience():
+            self._reporter.say(f"Stopping, as AP has not risen for {counted(self._settings.patience or 0, 'epoch')}.")
+        if self._group.is_main:
+            self._call_hooks(row)
+
+    def _is_out_of_patience(self) -> bool:
+        history, patience = self._at.history, self._settings.patience
+        scored = [row for row in history if row.ap is not None]
+        if patience is None or not scored:
+            return False
+        return scored[-1].epoch - max(scored, key=lambda row: row.ap or 0.0).epoch >= patience
+
+    def _call_hooks(self, row: Epoch) -> None:
+        if self._settings.tensorboard:
+            if self._tensorboard is None:
+                log = TensorBoardLog(self._run.tensorboard, self._at.history[:-1])
+                self._tensorboard = self._open.enter_context(closing(log))
+            self._tensorboard.add(row)
+        if self._hooks.on_epoch is not None:
+            try:
+                self._hooks.on_epoch(row)
+            except BaseException:  # a tuner ends its trials so, and a slip in the function must not cost the run
+                self._save_files()
+                raise
 
     def _is_validation_due(self, epoch: int) -> bool:
         at, settings = self._at, self._settings
@@ -253,15 +294,18 @@ class Loop:
             return True
         if settings.validate_every is not None:
             return epoch % settings.validate_every == 0
+        scored = [row.epoch for row in at.history if row.ap is not None]
+        if settings.patience is not None and epoch - scored[-1] >= settings.patience / _VALIDATIONS_PER_PATIENCE:
+            return True
         trained = (at.step - at.validated_at_step) * self._batch_size
-        return trained >= _TRAINED_PER_VALIDATED_IMAGE * (at.validation_images or 0)
+        return trained >= _TRAINED_PER_VALIDATED_IMAGE * (at.validation_images or 0) * self._tiles_per_image
 
     def _validate(self) -> Validation | None:
         learner, settings = self._learner, self._settings
         if self._validator is None:
             split, batch_size = self._affordable_validation(), math.ceil(self._batch_size / self._group.world_size)
             self._validator = Validator(split, learner.model, batch_size, self._workers, self._group, self._reporter)
-            self._loaders.callback(self._validator.close)
+            self._open.callback(self._validator.close)
         self._check_weights()
         weight = settings.localization_weight
         validation = self._validator(
@@ -279,7 +323,7 @@ class Loop:
         at, count = self._at, len(self._val)
         if at.validation_images is None:
             affordable = _MOST_TIME_PER_VALIDATION * self._budget / max(self._seconds_per_validation(1), 1e-9)
-            at.validation_images = int(min(count, max(affordable, self._batch_size)))
+            at.validation_images = int(min(count, max(affordable, self._batch_size / self._tiles_per_image, 1)))
             if at.validation_images < count:
                 self._reporter.say(
                     f"To keep to the time, validation uses {at.validation_images:,} of {count:,} images."
@@ -304,7 +348,7 @@ class Loop:
         self._take_over()
         if self._group.is_main:
             settings = self._settings
-            division = {"seed": settings.seed, "train_split": settings.train_split} | self._data.image_keys
+            division = {"seed": settings.seed, "train_split": settings.train_split} | self._data.notes
             division |= {"format": settings.format} if settings.format else {}
             self._learner.result.min_score = scores["min_score"]
             save_model(self._learner.result, self._run.model, scores | division)
@@ -312,11 +356,14 @@ class Loop:
     def _save_everything(self) -> None:
         self._read_losses()
         if self._group.is_main:
-            # A finished state is written last, as it promises that the rest is there; an interrupted one first.
-            tasks = [self._logging, self._plotting, self._saving]
-            for task in tasks if self._is_finished() else reversed(tasks):
-                task.run()
+            self._save_files()
         self._tick()  # nobody returns before the files exist
+
+    def _save_files(self) -> None:
+        # A finished state is written last, as it promises that the rest is there; an interrupted one first.
+        tasks = [self._logging, self._plotting, self._saving]
+        for task in tasks if self._is_finished() else reversed(tasks):
+            task.run()
 
     def _save_state(self) -> None:
         self._read_losses()
@@ -329,7 +376,7 @@ class Loop:
             "scaler": scaler,
             "images": self._data.counts(),
             "minutes": self._settings.minutes,
-            **self._data.image_keys,
+            **self._data.notes,
         }
         write_tensors(self._run.state, tensors | self._identity, description)
 

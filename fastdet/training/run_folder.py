@@ -23,6 +23,8 @@ _CHANGEABLE = (
     "epochs",
     "minutes",
     "validate_every",
+    "patience",
+    "tensorboard",
     "learning_rate",
     "clip_norm",
     "device",
@@ -41,6 +43,7 @@ class RunFolder:
         self.state = self.path / "state.safetensors"
         self.log = self.path / "log.csv"
         self.curves = self.path / "curves.png"
+        self.tensorboard = self.path / "tensorboard"
 
     def files(self) -> list[Path]:
         """Those of a run's files that exist."""

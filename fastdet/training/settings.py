@@ -2,10 +2,12 @@
 
 import math
 import os
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, get_args, get_origin
 
 from fastdet.errors import FastdetError, option_name
+from fastdet.framing import MAX_OVERLAP, Framing, Size, SizeLike, parse_size
 
 Format = Literal["voc", "coco", "yolo", "labelme", "cvat", "csv"]
 FORMAT_HELP = "Which labels to read, in a folder that has several kinds."
@@ -14,6 +16,35 @@ FORMAT_HELP = "Which labels to read, in a folder that has several kinds."
 def _setting(group: str, help: str, default: Any = None, *, low: float | None = None, high: float = math.inf) -> Any:
     """A field with its place and text in `--help`. A number must lie in `low..high`."""
     return field(default=default, metadata={"group": group, "help": help, "range": (low, high)})
+
+
+def _text_setting(group: str, help: str, metavar: str, tidy: Callable[[Any], Any]) -> Any:
+    """A field that is text on the command line, and that `tidy` checks and brings to the form that is saved."""
+    return field(default=None, metadata={"group": group, "help": help, "metavar": metavar, "tidy": tidy})
+
+
+def size_setting(size: Size) -> int | str:
+    return size[0] if size[0] == size[1] else f"{size[0]}x{size[1]}"
+
+
+def _tidy_tile(value: SizeLike) -> int | str:
+    tile = Framing((1, 1)).with_tiles(value).tile
+    return int(str(value)) if tile is None or str(value).strip().isdecimal() else f"{tile[0]}x{tile[1]}"
+
+
+def _tidy_classes(value: Any) -> str | list[str]:
+    if isinstance(value, str | os.PathLike):
+        text = str(value)
+        if os.path.exists(text) or text.lower().endswith((".yaml", ".yml")):
+            return text
+        value = text.split(",")
+    if (
+        not isinstance(value, list | tuple)
+        or not value
+        or not all(isinstance(own, str) and own.strip() for own in value)
+    ):
+        raise FastdetError(f"{option_name('classes')} must be class names or a YAML file, got {value!r}")
+    return [name.strip() for name in value]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,8 +56,8 @@ class Settings:
     )
     backbone: str | None = _setting(
         "Model",
-        "Any timm name, such as resnet18.a1_in1k. For ssd300 also vgg16 (the default); for yolov1 also darknet (the "
-        "default), tiny or a YAML body.",
+        "Any timm name, such as resnet18.a1_in1k. For ssd300 also vgg16; for yolov1 also darknet, tiny or a YAML body. "
+        "Default: ResNet-18 with --minutes on a CPU, else the paper's.",
     )
     pretrained: bool = _setting("Model", "Download the backbone's ImageNet weights, where it has any.", True)
     weights: str | None = _setting(
@@ -35,13 +66,35 @@ class Settings:
     head: Literal["fc", "conv"] | None = _setting(
         "Model", "yolov1's head. Default: conv on tiny and timm backbones, else the paper's fc."
     )
-    input_size: int | None = _setting("Model", "yolov1's image side. Default: 448.", low=1)
     grid_size: int | None = _setting("Model", "yolov1's cells per side. Default: 7.", low=1)
     boxes_per_cell: int | None = _setting("Model", "yolov1's boxes per cell. Default: 2.", low=1)
     hidden: int | None = _setting("Model", "Width of yolov1's fc head. Default: 4096.", low=1)
     dropout: float | None = _setting("Model", "Dropout in yolov1's fc head. Default: 0.2.", low=0, high=1)
 
-    classes: str | None = _setting("Data", "A YAML file whose key `classes` gives the class names and their order.")
+    input_size: SizeLike | None = _text_setting(  # noqa: RUF009
+        "Images",
+        "The model's input, such as 512 or 640x384. Default: by the set's boxes and the time.",
+        "SIZE",
+        lambda value: size_setting(parse_size("input_size", value)),
+    )
+    keep_aspect: bool | None = _setting("Images", "Pad images, not stretch them. Default: if wide, tall or mixed.")
+    tile: SizeLike | None = _text_setting(  # noqa: RUF009
+        "Images",
+        "Train on crops and predict on tiles of this many of the image's pixels; 0 is off. Default: for small objects.",
+        "SIZE",
+        _tidy_tile,
+    )
+    tile_overlap: float | None = _setting(
+        "Images", "The share of a tile that its neighbour shows too. Default: by the boxes.", low=0, high=MAX_OVERLAP
+    )
+
+    classes: str | Sequence[str] | None = _text_setting(
+        "Data",
+        "The classes to learn, in order: names between commas, or a YAML file with the key `classes`. Objects of the "
+        "set's other classes become background.",
+        "NAMES",
+        _tidy_classes,
+    )
     format: Format | None = _setting("Data", FORMAT_HELP)  # noqa: RUF009
     train_split: str | None = _setting("Data", "The split to train on, if not the usual one.")
 
@@ -50,6 +103,7 @@ class Settings:
     validate_every: int | None = _setting(
         "Length", "Epochs between validations. Default: 1 up to 20 epochs, else as often as is cheap.", low=1
     )
+    patience: int | None = _setting("Length", "Stop once AP has not risen for this many epochs.", low=1)
 
     recipe: Literal["default", "paper"] = _setting(
         "Recipe", "Fills in the settings below: fastdet's own, or those of the model's paper.", "default"
@@ -65,7 +119,9 @@ class Settings:
     clip_value: float | None = _setting("Recipe", "Clip each gradient value to this; 0 is off.", low=0)
     clip_norm: float | None = _setting("Recipe", "Clip the gradients' norm to this; 0 is off.", low=0)
     localization_weight: float | None = _setting("Recipe", "A factor on the loss's box term.", low=0)
-    augmentation: Literal["gentle", "ssd", "yolo", "none"] | None = _setting("Recipe", "How images are varied.")
+    augmentation: Literal["gentle", "ssd", "yolo", "none", "custom"] | None = _setting(
+        "Recipe", "How images are varied. custom stands for a function given in Python."
+    )
     freeze: int | None = _setting("Recipe", "Fix the backbone's layers up to this stride; 0 trains all.", low=0)
     average: bool | None = _setting("Recipe", "Validate and save a moving average of the weights.")
     fit_priors: bool | None = _setting("Recipe", "Shrink a new ssd300's priors to suit the set's small objects.")
@@ -79,11 +135,15 @@ class Settings:
     seed: int = _setting("Run", "Seeds weights, order, augmentation and the held-out split.", 0, low=0, high=2**32 - 1)
     resume: bool = _setting("Run", "Go on with the run in --out, with its saved settings.", False)
     overwrite: bool = _setting("Run", "Replace the run in --out.", False)
+    tensorboard: bool = _setting("Run", "Log to the folder `tensorboard` in the run too.", False)
     progress: bool = _setting("Run", "Report progress on standard error.", True)
 
     def __post_init__(self) -> None:
         for setting in fields(self):
             value = getattr(self, setting.name)
+            if "tidy" in setting.metadata:
+                object.__setattr__(self, setting.name, value if value is None else setting.metadata["tidy"](value))
+                continue
             if isinstance(value, os.PathLike) or (setting.name == "device" and value is not None):
                 object.__setattr__(self, setting.name, value := str(value))
             if value is not None or setting.default is not None:

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from fastdet import hardware
-from fastdet.data import read_class_names
+from fastdet.data.dataset import tile_counts
 from fastdet.data.images.decoding import measure_pixel_range
 from fastdet.errors import FastdetError, option_name
 from fastdet.models import SSD300, Detector
@@ -17,12 +17,13 @@ from fastdet.models.tensor_files import TensorFile
 from fastdet.pixel_format import PixelFormat
 from fastdet.prediction.postprocess import max_detections_for
 from fastdet.training.batches import worker_count
-from fastdet.training.capacity import check_capacity
-from fastdet.training.data import RunData, evenly_spread, read_run_data
+from fastdet.training.capacity import check_capacity, fit_priors
+from fastdet.training.data import RunData, chosen_classes, evenly_spread, read_run_data
 from fastdet.training.data_identity import difference
 from fastdet.training.distributed import ProcessGroup, is_alone, join_process_group
 from fastdet.training.folder_lock import lock_folder
 from fastdet.training.history import TrainingResult
+from fastdet.training.hooks import Hooks
 from fastdet.training.initial_model import initial_model
 from fastdet.training.learner import Learner, state_parts
 from fastdet.training.loop import Loop
@@ -41,12 +42,14 @@ def run_training(
     out: str | os.PathLike[str],
     asked: Settings,
     given: Collection[str],
+    hooks: Hooks,
     started: float,
 ) -> TrainingResult:
     run = RunFolder(out, data_path)
     with _claim(run, asked, given) as (group, reporter):
         with group.shared_errors():
             settings = run.settings_for(asked, given)
+            hooks.check(settings)
             state = run.read_state() if settings.resume else None
         data = read_run_data(data_path, settings, state, reporter)
         torch.manual_seed(settings.seed)
@@ -56,7 +59,8 @@ def run_training(
             model, settings = _new_model(settings, data, group)
             check_capacity(model, data.train, reporter)
             learner = Learner(model, settings, group)
-            position = Position(steps_per_epoch=math.ceil(len(data.train) / (settings.batch_size or 1)))
+            samples = int(tile_counts(data.train, model.framing).sum())
+            position = Position(steps_per_epoch=math.ceil(samples / (settings.batch_size or 1)))
         else:
             learner, position = _resume(state, run, settings, data, group, reporter)
             reporter.say(f"Resuming at step {position.step:,}, after {position.seconds:.0f} s.")
@@ -65,7 +69,7 @@ def run_training(
         data = data.with_classes(learner.model.classes)
         reporter.say(_summary(settings, learner, data, group))
         with _tuned_machine(group, worker_count(settings, group)):
-            return Loop(learner, position, data, settings, run, group, reporter).run(started)
+            return Loop(learner, position, data, settings, run, group, reporter, hooks).run(started)
 
 
 @contextmanager
@@ -86,14 +90,15 @@ def _claim(run: RunFolder, asked: Settings, given: Collection[str]) -> Iterator[
 
 def _new_model(settings: Settings, data: RunData, group: ProcessGroup) -> tuple[Detector, Settings]:
     train = data.train
-    if settings.classes is not None:
-        train = train.with_classes(read_class_names(settings.classes))
-    model, settings, is_pretrained, is_detector = initial_model(settings, train.classes)
+    if (classes := chosen_classes(settings)) is not None:
+        train = train.with_classes(classes)
+    model, settings, is_pretrained, is_detector = initial_model(settings, train, group)
     gpus = 0 if group.device.type == "cpu" else group.world_size
     pretrained = model.backbone if is_pretrained else None
-    settings = apply_recipe(settings, images=len(train), gpus=gpus, processes=group.world_size, pretrained=pretrained)
+    samples = int(tile_counts(train, model.framing).sum())
+    settings = apply_recipe(settings, images=samples, gpus=gpus, processes=group.world_size, pretrained=pretrained)
     if settings.fit_priors and isinstance(model, SSD300) and not is_detector:
-        model.fit_priors(torch.from_numpy(train.normalized_boxes[~train.ignore]))
+        fit_priors(model, train)
     if settings.background_start and not is_detector:
         model.start_at_background()
     measured = evenly_spread(train, _MEASURED_IMAGES)
@@ -143,7 +148,8 @@ def _summary(settings: Settings, learner: Learner, data: RunData, group: Process
     return (
         f"Training {settings.model} ({settings.backbone or 'Darknet body'}) for {length}: "
         f"{counted(learner.model.num_classes, 'class')}, {len(data.train):,} + {len(data.val):,} validation images, "
-        f"batch {settings.batch_size}, {where}, {str(learner.dtype).removeprefix('torch.')}."
+        f"batch {settings.batch_size}, {where}, {str(learner.dtype).removeprefix('torch.')}.\n"
+        f"The model sees {learner.model.framing}."
     )
 
 

@@ -3,7 +3,6 @@
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from fastdet import hardware
@@ -11,8 +10,7 @@ from fastdet.data import DetectionDataset, Split
 from fastdet.evaluation import score_detections
 from fastdet.evaluation.voc import BestF1
 from fastdet.models import Detector
-from fastdet.ops import Detections
-from fastdet.prediction import to_pixels
+from fastdet.prediction.merging import Arrays, Found, Merging, merge, place, unpadded
 from fastdet.training.bad_images import BadImages
 from fastdet.training.batches import BatchLoader, Key
 from fastdet.training.distributed import ProcessGroup
@@ -33,11 +31,12 @@ class Validator:
     def __init__(
         self, split: Split, model: Detector, batch_size: int, workers: int, group: ProcessGroup, reporter: Reporter
     ) -> None:
-        self.split, self._group = split, group
+        self.split, self._group, self._framing = split, group, model.framing
         self.bad_images = BadImages("validation", len(split), group, reporter)
         self._own = range(group.rank, len(split), group.world_size)
-        keys: list[list[Key]] = [list(self._own[at : at + batch_size]) for at in range(0, len(self._own), batch_size)]
-        dataset = DetectionDataset(split, model.input_size, pixel_format=model.pixel_format)
+        dataset = DetectionDataset(split, model.framing, pixel_format=model.pixel_format)
+        samples: list[Key] = [index for own in self._own for index in range(*dataset.offsets[own : own + 2])]
+        keys = [samples[at : at + batch_size] for at in range(0, len(samples), batch_size)]
         self._batches = BatchLoader(dataset, keys, min(workers, len(keys)), group.device)
 
     def close(self) -> None:
@@ -68,25 +67,30 @@ class Validator:
             return None
         self.bad_images.add(self._batches.failures)
         total_loss, count = group.sum(sum((pair.cpu() for pair in weighted_losses), totals))
-        sizes = list(zip(self.split.widths.tolist(), self.split.heights.tolist(), strict=True))
+        by_image = self._gather([row for batch in found for row in unpadded(batch)])
         # As objects: dicts could be in any unit, and an untrained model's boxes can look like fractions.
-        everything = [SimpleNamespace(**own) for own in to_pixels(self._gather(found, model.max_detections), sizes)]
-        readable = np.setdiff1d(np.arange(len(self.split)), list(self.bad_images.messages))
-        predictions: list[Any] = [everything[index] for index in readable]
-        scores = score_detections(predictions, self.split.subset(readable))
+        predictions: list[Any] = [SimpleNamespace(**own) for own in by_image.values()]
+        scores = score_detections(predictions, self.split.subset(list(by_image)))
         return Validation(float(total_loss / count.clamp(min=1)), scores.ap, scores.ap50, scores.curve.best_f1())
 
-    def _gather(self, found: list[Detections], max_detections: int) -> Detections:
-        """Every process's detections, in the split's order: each fills its own rows of zeros, and those are summed."""
-        rows = (len(self.split), max_detections)
-        whole = Detections(
-            torch.zeros(*rows, 4),
-            torch.zeros(rows),
-            *(torch.zeros(shape, dtype=torch.int64) for shape in (rows, rows, rows[:1])),
-        )
-        own_rows = [index for index in self._own if index not in self._batches.failures]
-        for column, *parts in zip(whole, *found, strict=True):
-            if parts:
-                column[own_rows] = torch.cat(parts).cpu()
-            self._group.sum(column)
-        return whole
+    def _gather(self, found: list[Arrays]) -> dict[int, Found]:
+        """From this process's detections by tile, those of all processes by readable image."""
+        rows, own = iter(found), {}
+        for position in self._own:
+            if position not in self._batches.failures:
+                size = int(self.split.widths[position]), int(self.split.heights[position])
+                own[position] = merge([place(next(rows), tile, size) for tile in self._framing.tiles(*size)], Merging())
+        # Each process fills its own rows of a table of zeros, and the tables are summed.
+        counts = torch.zeros(len(self.split), dtype=torch.int64)
+        counts[list(own)] = torch.tensor([len(part["scores"]) for part in own.values()], dtype=torch.int64)
+        lengths = self._group.sum(counts).tolist()
+        table = torch.zeros(sum(lengths), 6)
+        parts = torch.split(table, lengths)
+        for position, part in own.items():
+            parts[position].copy_(torch.column_stack([part["boxes"], part["scores"], part["labels"]]))
+        self._group.sum(table)
+        return {
+            position: {"boxes": part[:, :4], "scores": part[:, 4], "labels": part[:, 5].long()}
+            for position, part in enumerate(parts)
+            if position not in self.bad_images.messages
+        }

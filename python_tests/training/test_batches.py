@@ -4,14 +4,20 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fastdet.data import DetectionDataset
 from fastdet.training.batches import training_keys
 from fastdet.training.distributed import ProcessGroup
+from python_tests.data.splits import split_of
 
 CPU = torch.device("cpu")
 
 
+def blank_images(count):
+    return DetectionDataset(split_of([(8, 8, [])] * count), 8)
+
+
 def steps(count, images, batch_size, first=0, rank=0, size=1):
-    return list(islice(training_keys(images, batch_size, 7, first, ProcessGroup(CPU, rank, size)), count))
+    return list(islice(training_keys(blank_images(images), batch_size, 7, first, ProcessGroup(CPU, rank, size)), count))
 
 
 @settings(max_examples=50, derandomize=True, deadline=None)

@@ -9,6 +9,7 @@ import re
 import struct
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from importlib import import_module
 from typing import Any, BinaryIO, NamedTuple
 
 import cv2
@@ -28,11 +29,12 @@ Pixels = NDArray[np.uint8]
 
 MAX_IMAGE_PIXELS = 1 << 27
 MAX_IMAGE_BYTES = 1 << 30
+_STRIP_PIXELS = 1 << 22
 _LARGE_COPY_BYTES = 64 << 20
 _TOO_LARGE = f"has more than the limit of {MAX_IMAGE_PIXELS:,} pixels"
 
 # Formats are recognised by content, so they are listed: some of Pillow's others start external programs.
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")
+_PLUGINS = {name.upper(): name for name in ("Jpeg", "Png", "Bmp", "Gif", "Ppm", "Tiff", "WebP", "Avif")}
 _JPEG = ("JPEG", "MPO")  # the further pictures of an MPO are previews and depth maps
 _END_MARKS = {"JPEG": END_MARKER, "MPO": END_MARKER, "PNG": b"IEND\xaeB`\x82"}
 _TIFF_SUBFILE_TYPE, _TIFF_PREVIEW_OR_MASK = 254, 0b101
@@ -123,9 +125,14 @@ def convert_image(image: Image.Image, pixel_format: PixelFormat) -> Pixels:
     """The pixels of one of Pillow's images, without turning them."""
     if image.mode.startswith("I"):  # Pillow's own conversion would clip these to white
         return to_rgb(np.asarray(image)[..., None], pixel_format.range)
-    if image.has_transparency_data and (image.mode != "RGBA" or _is_alpha(image, None, pixel_format)):
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return np.array(image if image.mode == "RGB" else image.convert("RGB"))
+    has_alpha = image.has_transparency_data and (image.mode != "RGBA" or _is_alpha(image, None, pixel_format))
+    pixels, rows = np.empty((image.height, image.width, 3), np.uint8), _STRIP_PIXELS // max(image.width, 1) + 1
+    for top in range(0, image.height, rows):  # in strips, since each step copies
+        strip = image if rows >= image.height else image.crop((0, top, image.width, min(top + rows, image.height)))
+        if has_alpha:
+            strip = Image.alpha_composite(Image.new("RGBA", strip.size, "white"), strip.convert("RGBA"))
+        pixels[top : top + rows] = np.asarray(strip if strip.mode == "RGB" else strip.convert("RGB"))
+    return pixels
 
 
 def resize_image(image: Pixels, size: int | tuple[int, int]) -> Pixels:
@@ -154,7 +161,7 @@ def _open_image(path: str) -> Iterator[tuple[BinaryIO, Image.Image]]:
         except Image.DecompressionBombError as error:
             raise DatasetError.in_file(path, _TOO_LARGE) from error
         except UnidentifiedImageError as error:
-            cause = f"is not a readable image; the formats are {', '.join(_FORMATS)}"
+            cause = f"is not a readable image; the formats are {', '.join(_PLUGINS)}"
             raise DatasetError.in_file(path, cause) from error
         except DamagedJpegError as error:
             raise DatasetError.in_file(path, f"is damaged ({error})") from error
@@ -163,16 +170,23 @@ def _open_image(path: str) -> Iterator[tuple[BinaryIO, Image.Image]]:
 
 
 def _identify(file: BinaryIO) -> Image.Image:
-    try:
-        image = Image.open(file, formats=_FORMATS)
-    except UnidentifiedImageError:
+    """Not `Image.open`, which Ultralytics replaces with one that installs packages when it meets an unknown file."""
+    prefix = file.read(16)
+    for name, plugin in _PLUGINS.items():
+        if name not in Image.OPEN:
+            import_module(f"PIL.{plugin}ImagePlugin")
+        opener, accepts = Image.OPEN[name]
+        if accepts is None or accepts(prefix) is not True:
+            continue
         file.seek(0)
-        if file.read(4) not in TIFF_MAGICS:
-            raise
-        return MultibandTiff(file)
-    # Pillow takes grey bands that are stored one after another for a single one, and then fails on the second.
-    is_grey = isinstance(image, TiffImagePlugin.TiffImageFile) and len(image.getbands()) == 1
-    return MultibandTiff(file) if is_grey and _is_planar(image) else image
+        with suppress(SyntaxError, IndexError, TypeError, struct.error):  # a plugin's ways to decline
+            image = opener(file, "")
+            # Pillow takes grey bands that are stored one after another for a single one, and then fails on the second.
+            if not (name == "TIFF" and len(image.getbands()) == 1 and _is_planar(image)):
+                return image
+    if prefix[:4] not in TIFF_MAGICS:
+        raise UnidentifiedImageError
+    return MultibandTiff(file)
 
 
 def _is_planar(image: Image.Image) -> bool:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import simplejpeg
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import Image, JpegImagePlugin
 
 END_MARKER = b"\xff\xd9"
 
@@ -47,7 +47,7 @@ def decode_jpeg(content: bytes, *, is_cmyk: bool, check_only: bool = False) -> D
     is_cut = "Premature end of JPEG file" in warning or (bool(warning) and not _has_end_marker(content))
     if is_cut:
         content = content.rstrip(b"\0")  # a download that reserved its space
-    with Image.open(io.BytesIO(content + END_MARKER), formats=["JPEG"]) as image:
+    with JpegImagePlugin.JpegImageFile(io.BytesIO(content + END_MARKER)) as image:
         defect = _judge(content, image, warning, is_cut) if warning else None
         return DecodedJpeg(np.array(image.convert("RGB")), defect)
 
