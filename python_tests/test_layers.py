@@ -14,7 +14,8 @@ LAYERS = [
     ["adapters", "data"],
     ["models", "drawing"],
     ["prediction", "environment"],
-    ["evaluation", "export"],
+    ["evaluation"],
+    ["export"],
     ["training"],
     ["demo", "preview"],
     ["cli"],
@@ -22,7 +23,7 @@ LAYERS = [
 ]
 HEIGHT = {part: height for height, parts in enumerate(LAYERS) for part in parts}
 HOSTS = {"torchvision", "transformers", "ultralytics"}
-PEERS = {"openvino", "onnxruntime", "lsnms", "powerboxes", "pycocotools"}
+PEERS = {"openvino", "lsnms", "powerboxes", "pycocotools"}
 
 
 def imports():

@@ -11,6 +11,8 @@ from typer import Argument, Exit, Option
 from fastdet.cli.options import (
     AsJson,
     BatchSize,
+    ClassAgnostic,
+    Classes,
     Data,
     DataFormat,
     Device,
@@ -20,6 +22,8 @@ from fastdet.cli.options import (
     Overwrite,
     Precision,
     Run,
+    Tile,
+    TileOverlap,
 )
 from fastdet.errors import FastdetError
 from fastdet.wording import counted
@@ -93,8 +97,11 @@ def evaluate(
     curves: Annotated[Path | None, Option(metavar="PICTURE", help="Plot each class's precision and recall.")] = None,
     coco_results: Annotated[Path | None, Option(metavar="JSON", help="Save the detections in COCO's format.")] = None,
     min_score: MinScore = 0.01,
-    iou_threshold: IouThreshold = 0.45,
+    iou_threshold: IouThreshold = None,
     max_detections: MaxDetections = None,
+    class_agnostic: ClassAgnostic = None,
+    tile: Tile = None,
+    tile_overlap: TileOverlap = None,
     device: Device = "auto",
     precision: Precision = "auto",
     batch_size: BatchSize = None,
@@ -125,6 +132,9 @@ def evaluate(
         min_score=min_score,
         iou_threshold=iou_threshold,
         max_detections=max_detections,
+        class_agnostic=class_agnostic,
+        tile=tile,
+        tile_overlap=tile_overlap,
         device=device,
         precision=precision,
         batch_size=batch_size,
@@ -143,8 +153,12 @@ def predict(
     min_score: Annotated[
         float | None, Option(help="Keep detections that score above this. Default: the model's best in validation.")
     ] = None,
-    iou_threshold: IouThreshold = 0.45,
+    iou_threshold: IouThreshold = None,
     max_detections: MaxDetections = None,
+    classes: Classes = None,
+    class_agnostic: ClassAgnostic = None,
+    tile: Tile = None,
+    tile_overlap: TileOverlap = None,
     pictures: Annotated[bool, Option(help="Draw the boxes.")] = True,
     captions: Annotated[bool, Option(help="Write names and scores where they hide no object.")] = True,
     codec: Annotated[
@@ -174,6 +188,10 @@ def predict(
         min_score=min_score,
         iou_threshold=iou_threshold,
         max_detections=max_detections,
+        classes=classes,
+        class_agnostic=class_agnostic,
+        tile=tile,
+        tile_overlap=tile_overlap,
         device=device,
         precision=precision,
         batch_size=batch_size,
@@ -216,11 +234,18 @@ def predict(
 
 
 def export(
-    run: Run,
+    run: Annotated[Path, Argument(help="A run folder or a weights file.")],
     out: Annotated[Path, Option(metavar="FILE.onnx", help="The file to write.")],
     min_score: MinScore = 0.01,
-    iou_threshold: IouThreshold = 0.45,
+    iou_threshold: IouThreshold = None,
     max_detections: MaxDetections = None,
+    classes: Classes = None,
+    class_agnostic: ClassAgnostic = None,
+    tile: Tile = None,
+    tile_overlap: TileOverlap = None,
+    int8: Annotated[bool, Option("--int8", help="Quantise the network, and print AP before and after.")] = False,
+    data: Annotated[Path | None, Option(help="For --int8: the data set to calibrate on and to score.")] = None,
+    format: DataFormat = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Write one ONNX file, from pixels to final boxes.
@@ -231,7 +256,22 @@ def export(
     _check_new(out, overwrite)
     from fastdet.export import export_onnx
 
-    export_onnx(run, out, min_score=min_score, iou_threshold=iou_threshold, max_detections=max_detections)
+    report = export_onnx(
+        run,
+        out,
+        min_score=min_score,
+        iou_threshold=iou_threshold,
+        max_detections=max_detections,
+        classes=classes,
+        class_agnostic=class_agnostic,
+        tile=tile,
+        tile_overlap=tile_overlap,
+        int8=int8,
+        data=data,
+        format=format,
+    )
+    if report is not None:
+        print(report)
     print(f"Wrote {out}")
 
 

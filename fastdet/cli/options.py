@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from fastdet.training.settings import FORMAT_HELP, Format
 
-Run = Annotated[Path, Argument(help="A run folder or a weights file.")]
+Run = Annotated[Path, Argument(help="A run folder, a weights file or an exported ONNX file.")]
 Data = Annotated[Path, Argument(help="A data set: Pascal VOC, COCO, YOLO, LabelMe, CVAT or CSV.")]
 DataFormat = Annotated[Format | None, Option(help=FORMAT_HELP)]
 
@@ -15,10 +15,18 @@ AsJson = Annotated[bool, Option("--json", help="Print one JSON object and nothin
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace output files that exist.")]
 
 MinScore = Annotated[float, Option(help="Keep detections that score above this.")]
-IouThreshold = Annotated[float, Option(help="NMS drops a box that overlaps a better one of its class by more.")]
+IouThreshold = Annotated[
+    float | None, Option(help="NMS drops a box that overlaps a better one of its class by more. Default: 0.45.")
+]
 MaxDetections = Annotated[
     int | None, Option(help="The most detections for one image. Default: 200, or more for crowded data.")
 ]
+Classes = Annotated[list[str] | None, Option(metavar="NAME,NAME", help="Detect only these classes.")]
+ClassAgnostic = Annotated[bool | None, Option(help="NMS keeps one box for an object, whatever its classes.")]
+Tile = Annotated[
+    str | None, Option(metavar="SIZE", help="Tiles of this size in pixels, or 0 for none. Default: the model's.")
+]
+TileOverlap = Annotated[float | None, Option(help="The share of a tile that the next shows too. Default: the model's.")]
 
 Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:1, ...")]
 Precision = Annotated[

@@ -18,8 +18,8 @@ from fastdet.errors import FastdetError, option_name
 from fastdet.evaluation.held_out import image_keys, same_images
 from fastdet.evaluation.page import Subject, prepare_page, write_page
 from fastdet.evaluation.scores import Scores, as_arrays, score_arrays
-from fastdet.models.model_file import read_notes
-from fastdet.prediction import Predictor
+from fastdet.prediction import Prediction, Predictor
+from fastdet.prediction.onnx_format import notes_of
 from fastdet.prediction.postprocess import max_detections_for
 from fastdet.prediction.results import category_ids_of, coco_rows, json_list
 from fastdet.prediction.sources import Frame
@@ -41,7 +41,7 @@ def evaluate(
     overwrite: bool = False,
     **options: Any,
 ) -> Scores:
-    """Scores the model of a run folder or model file on one split of the data set at `data`.
+    """Scores the model of a run folder, model file or exported file on one split of the data set at `data`.
 
     Where training had to hold out images to validate on, `val` means those. `coco_results` names a file
     for the detections in COCO's format, with the set's own ids. By default `max_detections` has room for the most
@@ -60,21 +60,15 @@ def evaluate(
         raise FastdetError(f"{coco_results} holds labels, which are never replaced; choose another name")
     page = None if report is None else prepare_page(Path(report), overwrite)
     predictor = Predictor(run, min_score=min_score, max_detections=max_detections, **options)
-    notes = read_notes(run)
-    images = _choose_split(
-        _read_as_in_training(data, format, notes, predictor.classes), split, notes.get("held_out", [])
-    )
+    notes = notes_of(run)
+    images = choose_split(read_as_in_training(data, format, notes, predictor.classes), split, notes.get("held_out", []))
     truths = images.with_classes(predictor.classes)
     if truths.ignore.all():
         raise FastdetError(f"The {split} split of {data} has no objects to score")
 
     for index in np.flatnonzero(truths.widths == 0).tolist():
         read_image(truths.paths[index])  # raises now, and not after all the images before it
-    if max_detections is None:
-        predictor.max_detections = max(predictor.max_detections, max_detections_for(truths))
-    # As frames, so that a file with several pages gives its first alone, which is the one that has labels.
-    stream = predictor.stream(Frame(record.path) for record in truths)
-    predictions = list(tqdm(stream, "Evaluating", len(truths), leave=False, unit=" images", disable=None))
+    predictions = predict_split(predictor, truths, make_room=max_detections is None)
     if coco_results is not None:
         category_ids = category_ids_of(images, predictor.classes)
         with json_list(Path(coco_results)) as add:
@@ -91,7 +85,16 @@ def evaluate(
     return scores
 
 
-def _choose_split(dataset: LabelledImages, name: str, held_out_keys: list[str]) -> Split:
+def predict_split(predictor: Predictor, truths: Split, *, make_room: bool) -> list[Prediction]:
+    """`make_room` raises the predictor's cap on detections to suit the most crowded image."""
+    if make_room:
+        predictor.max_detections = max(predictor.max_detections, max_detections_for(truths))
+    # As frames, so that a file with several pages gives its first alone, which is the one that has labels.
+    stream = predictor.stream(Frame(record.path) for record in truths)
+    return list(tqdm(stream, "Evaluating", len(truths), leave=False, unit=" images", disable=None))
+
+
+def choose_split(dataset: LabelledImages, name: str, held_out_keys: list[str]) -> Split:
     wanted, own = exact_split(name), exact_split(os.path.basename(dataset.path))
     note = None
     if wanted == "val":
@@ -116,7 +119,7 @@ def _with_note(images: Split, note: str, dataset: LabelledImages) -> Split:
     return images
 
 
-def _read_as_in_training(
+def read_as_in_training(
     data: str | os.PathLike[str], format: str | None, notes: dict[str, Any], classes: list[str]
 ) -> LabelledImages:
     """With another format, seed or training split, the held-out images would be ones that the model has learnt from."""
@@ -130,5 +133,5 @@ def _read_as_in_training(
     except FastdetError:  # another data set, which lacks the run's training split
         dataset = read()
     if format is None and notes.get("format") in dataset.formats[1:]:
-        return _read_as_in_training(data, notes["format"], notes, classes)
+        return read_as_in_training(data, notes["format"], notes, classes)
     return dataset

@@ -1,40 +1,46 @@
 """PyTorch's exporter traces the network and its detection operator."""
 
-import json
 import logging
 import os
+import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from importlib.util import find_spec
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
-from fastdet import __version__
-from fastdet.errors import FastdetError
+from fastdet.errors import FastdetError, option_name
+from fastdet.export.int8 import Calibration, Int8Report, quantize
 from fastdet.files import atomic_write
+from fastdet.framing import SizeLike
 from fastdet.models import Detector
-from fastdet.prediction.postprocess import clip_to_image, detection_options
-from fastdet.prediction.predictor import own_copy
+from fastdet.models.model_file import read_notes
+from fastdet.prediction.onnx_format import CANDIDATES, INPUT, OUTPUTS, Metadata, is_onnx, require, write_exported
+from fastdet.prediction.postprocess import clip_to_image
+from fastdet.prediction.selection import DEFAULT_IOU_THRESHOLD, Selection, labels_of
+from fastdet.prediction.torch_engine import own_copy
 
 if TYPE_CHECKING:
     import onnx
 
 _OPSET = 18
 _MAX_FILE_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the graph
+_NOTES_FOR_EVAL = ("seed", "train_split", "format", "held_out")
 
 
 class _PixelsToBoxes(nn.Module):
-    def __init__(self, model: Detector, options: dict[str, Any]) -> None:
+    def __init__(self, model: Detector, selection: Selection) -> None:
         super().__init__()
-        self.model, self.options = model, options
+        self.model, self.selection = model, selection
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        found = self.model.detect(self.model(images.permute(0, 3, 1, 2)), **self.options)
-        return clip_to_image(found.boxes), found.scores, found.labels, found.counts
+        candidates = self.model.candidates(self.model(images.permute(0, 3, 1, 2)))
+        found = self.selection.detect(*candidates)
+        return clip_to_image(found.boxes), found.scores, found.labels, found.counts, *candidates
 
 
 def export_onnx(
@@ -42,49 +48,77 @@ def export_onnx(
     out: str | os.PathLike[str],
     *,
     min_score: float = 0.01,
-    iou_threshold: float = 0.45,
+    iou_threshold: float | None = None,
     max_detections: int | None = None,
-) -> None:
-    """Writes a detector, or that of a run folder or model file, as float32 ONNX with standard operators only.
+    classes: str | Iterable[str] | None = None,
+    class_agnostic: bool | None = None,
+    tile: SizeLike | None = None,
+    tile_overlap: float | None = None,
+    int8: bool = False,
+    data: str | os.PathLike[str] | None = None,
+    format: str | None = None,
+) -> Int8Report | None:
+    """Writes a detector, or that of a run folder or model file, as ONNX with standard operators only.
 
     In: `images`, uint8 RGB `[B,H,W,3]` at the model's size, for any B. Out, as in `fastdet.ops.Detections`: `boxes`
     `[B,K,4]` (clipped, in 0..1), `scores` and `labels` `[B,K]`, and `counts` `[B]`, with K = `max_detections`, by
-    default the model's. The metadata holds the model's `classes`, `min_score` and `pixel_range`, as JSON.
+    default the model's. The options up to `tile_overlap` are those of `Predictor`.
+
+    Args:
+        int8: quantise the network, which otherwise stays in float32.
+        data: for `int8`, a data set. Its training images calibrate, and its validation images are scored.
+        format: as in `read_dataset`.
+
+    Returns:
+        With `int8`, the AP before and after.
     """
     if Path(out).suffix.lower() != ".onnx":
         raise FastdetError(f"The exported file's name must end in .onnx, got {out}")
-    if not (find_spec("onnx") and find_spec("onnxscript")):
-        raise FastdetError("Export needs two more packages: run `pip install onnx onnxscript`")
-    import onnx
+    if is_onnx(model):
+        raise FastdetError(f"{model} is exported already; give the run or model file that it was made from")
+    if int8 and data is None:
+        raise FastdetError(f"{option_name('int8')} needs {option_name('data')}, a data set to calibrate on")
+    if not int8 and data is not None:
+        raise FastdetError(f"{option_name('data')} is only for {option_name('int8')}")
+    require("Export", "onnx", "onnxscript", *["onnxruntime"] * int8)
 
     detector = own_copy(model).float().cpu()
-    limit = detector.max_detections if max_detections is None else max_detections
-    options = detection_options(min_score, iou_threshold, limit)
     if sum(weight.nbytes for weight in detector.parameters()) > _MAX_FILE_BYTES:
         raise FastdetError("The model's weights exceed the 2 GB that one ONNX file can hold")
+    limit = detector.max_detections if max_detections is None else max_detections
+    iou_threshold = DEFAULT_IOU_THRESHOLD if iou_threshold is None else iou_threshold
+    labels = None if classes is None else labels_of(classes, detector.classes)
+    notes = {} if isinstance(model, nn.Module) else read_notes(model)
+    metadata = Metadata(
+        classes=list(map(str, detector.classes)),
+        min_score=detector.min_score,
+        pixel_range=detector.pixel_format.range,
+        fourth_band_is_alpha=detector.pixel_format.fourth_band_is_alpha,
+        framing=detector.framing.with_tiles(tile, tile_overlap),
+        selection=Selection(min_score, iou_threshold, limit, labels, bool(class_agnostic)),
+        notes={key: notes[key] for key in _NOTES_FOR_EVAL if key in notes},
+    )
     with atomic_write(out) as temporary:
-        whole = _trace(detector, options)
-        whole.graph.name = detector.architecture
-        whole.producer_name, whole.producer_version = "fastdet", __version__
-        facts = {
-            "classes": detector.classes,
-            "min_score": detector.min_score,
-            "pixel_range": detector.pixel_format.range,
-        }
-        onnx.helper.set_model_props(whole, {key: json.dumps(value) for key, value in facts.items()})
-        onnx.save_model(whole, temporary)
+        calibration = None if data is None else Calibration.of(data, format, metadata)
+        exported, report = _trace(detector, metadata.selection), None
+        if calibration is not None:
+            with tempfile.TemporaryDirectory(prefix="fastdet-") as folder:
+                exported, report = quantize(exported, metadata, calibration, Path(folder))
+            metadata = replace(metadata, precision="int8")
+        write_exported(exported, metadata, temporary)
+    return report
 
 
-def _trace(detector: Detector, options: dict[str, Any]) -> "onnx.ModelProto":
+def _trace(detector: Detector, selection: Selection) -> "onnx.ModelProto":
     # With one image the tracer would take the batch size for a constant.
     images = torch.zeros(2, *reversed(detector.framing.size), 3, dtype=torch.uint8)
     try:
         with _quiet_exporter():
             program = torch.onnx.export(
-                _PixelsToBoxes(detector, options).eval(),
+                _PixelsToBoxes(detector, selection).eval(),
                 (images,),
-                input_names=["images"],
-                output_names=["boxes", "scores", "labels", "counts"],
+                input_names=[INPUT],
+                output_names=[*OUTPUTS, *CANDIDATES],
                 dynamic_shapes=({0: "batch"},),
                 opset_version=_OPSET,
                 verbose=False,
@@ -94,6 +128,8 @@ def _trace(detector: Detector, options: dict[str, Any]) -> "onnx.ModelProto":
         raise FastdetError(f"PyTorch cannot export this model's backbone to ONNX: {cause}") from error
     assert program is not None
     network: onnx.ModelProto = program.model_proto
+    network.graph.name = detector.architecture
+    del network.graph.output[len(OUTPUTS) :]  # The candidates were outputs only to get their names.
     for node in network.graph.node:
         del node.metadata_props[:]  # Stack traces, which would ship this machine's paths.
     return network

@@ -30,7 +30,8 @@ def test_the_file_is_standard_self_contained_and_copes_with_empty_images(tmp_pat
     onnx.checker.check_model(model, full_check=True)
     assert {node.domain for node in model.graph.node} == {opset.domain for opset in model.opset_import} == {""}
     metadata = {entry.key: json.loads(entry.value) for entry in model.metadata_props}
-    assert metadata == {"classes": ["red", "green"], "min_score": 0.5, "pixel_range": None}
+    assert (metadata["classes"], metadata["min_score"], metadata["pixel_range"]) == (["red", "green"], 0.5, None)
+    assert metadata["framing"] == {"size": [64, 64], "keep_aspect": False, "tile": None, "overlap": 0.25}
 
     cells = [[], [(0, 3, (255, 0, 255))], [(1, 1, RED), (2, 2, (0, 204, 0)), (3, 3, (153, 0, 0))]]
     images = np.stack([scene(*own, width=64, height=64) for own in cells])

@@ -1,0 +1,62 @@
+"""Running an exported file in ONNX Runtime.
+
+The graph is cut before its NMS, which fastdet's faster one replaces. So every option can differ from the export's.
+"""
+
+import os
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from fastdet.errors import FastdetError, option_name
+from fastdet.models.tensor_files import brief
+from fastdet.ops import Detections
+from fastdet.prediction.onnx_format import CANDIDATES, INPUT, nodes_behind, read_exported, require
+from fastdet.prediction.selection import Selection
+from fastdet.prediction.torch_engine import CPU_BATCH
+
+_ONLY_FATAL_LOGS = 4  # errors arrive as exceptions too
+
+
+class OnnxEngine:
+    """As `TorchEngine`, for a float32 or int8 file, on the CPU."""
+
+    device, dtype = torch.device("cpu"), torch.float32
+
+    def __init__(
+        self, path: str | os.PathLike[str], device: str | torch.device, precision: str, batch_size: int | None
+    ) -> None:
+        require("Running an ONNX file", "onnx", "onnxruntime")
+        if str(device) not in ("auto", "cpu"):
+            raise FastdetError(f"ONNX files run on the CPU; for {option_name('device')} {device}, give the run instead")
+        model, metadata = read_exported(path)
+        if precision not in ("auto", metadata.precision):
+            raise FastdetError(f"{path} is in {metadata.precision}, which {option_name('precision')} cannot change")
+        self.batch_size = batch_size or CPU_BATCH
+        self.classes, self.framing, self.pixel_format = metadata.classes, metadata.framing, metadata.pixel_format
+        self.defaults = replace(metadata.selection, min_score=max(metadata.min_score, metadata.selection.min_score))
+        self._path = path
+
+        import onnx
+        import onnxruntime
+
+        kept = nodes_behind(model.graph, CANDIDATES)
+        del model.graph.node[:], model.graph.output[:]
+        model.graph.node.extend(kept)
+        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in CANDIDATES)
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), _ONLY_FATAL_LOGS
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # decoding needs the cores in between
+        try:
+            self._session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+        except Exception as error:  # its errors share no narrower base
+            raise FastdetError(f"ONNX Runtime cannot load {path}: {brief(error)}") from error
+
+    def detect(self, images: Tensor, selection: Selection) -> tuple[Detections, Tensor]:
+        pixels = images.permute(0, 2, 3, 1).numpy()
+        boxes, scores = map(torch.from_numpy, self._session.run(CANDIDATES, {INPUT: pixels}))
+        if scores.shape[2] != len(self.classes):
+            raise FastdetError(f"{self._path} names {len(self.classes)} classes, but scores {scores.shape[2]}")
+        found = selection.detect(boxes, scores)
+        return found, found.scores[:, 0] if found.counts.all() else selection.best_scores(scores)

@@ -1,0 +1,86 @@
+import json
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import fastdet
+from fastdet.cli import main
+from fastdet.errors import FastdetError
+from fastdet.export import int8, onnx_file
+from fastdet.framing import Framing
+from fastdet.models import save_model
+from python_tests.colour_detector import RED, colour_detector, save_coco_split, scene
+
+onnx = pytest.importorskip("onnx")
+pytest.importorskip("onnxruntime")
+
+
+def data_set(folder, training_images):
+    save_coco_split(folder / "train", training_images)
+    save_coco_split(folder / "val", 4)
+    return folder
+
+
+def int8_weights(model):
+    """Of each quantised convolution."""
+    stored = {own.name: onnx.numpy_helper.to_array(own) for own in model.graph.initializer}
+    sources = {node.output[0]: node.input[0] for node in model.graph.node if node.op_type == "DequantizeLinear"}
+    names = [node.input[1] for node in model.graph.node if node.op_type == "Conv"]
+    return [stored[sources[name]] for name in names if name in sources]
+
+
+def test_an_int8_file_is_standard_keeps_the_ap_and_cannot_overflow_without_vnni(tmp_path, capfd):
+    save_model(colour_detector(), tmp_path / "model.safetensors")
+    file, data = tmp_path / "int8.onnx", data_set(tmp_path / "data", 20)
+    with pytest.raises(SystemExit, match="0"):
+        main(["export", str(tmp_path), "--out", str(file), "--int8", "--data", str(data)])
+    out, err = capfd.readouterr()
+    assert err == ""
+    assert out.splitlines()[:3] == [
+        "Calibrated on 20 training images or tiles. On the validation images:",
+        "  float32  AP 0.500  AP50 0.500",
+        "  int8     AP 0.500  AP50 0.500",
+    ]
+
+    model = onnx.load(file)
+    onnx.checker.check_model(model, full_check=True)
+    assert {node.domain for node in model.graph.node} == {opset.domain for opset in model.opset_import} == {""}
+    assert json.loads({own.key: own.value for own in model.metadata_props}["precision"]) == "int8"
+    weights = int8_weights(model)
+    assert [own.dtype for own in weights] == [np.int8] * 4
+    assert 2 * 255 * max(np.abs(own.astype(int)).max() for own in weights) < 2**15
+
+    found = fastdet.load(file)([scene((1, 2, RED)), scene()])
+    assert [own.names for own in found] == [["red"], []]
+    np.testing.assert_allclose(found[0].boxes, [[40, 40, 80, 60]], atol=1)
+
+
+@pytest.mark.parametrize(("aps", "kept"), [([0.6, 0.5, 0.598], 0.598), ([0.6, 0.55, 0.4], 0.55)])
+def test_layers_stay_in_float32_only_if_that_saves_ap(tmp_path, monkeypatch, aps, kept):
+    scores = iter(SimpleNamespace(ap=ap, ap50=ap) for ap in aps)
+    monkeypatch.setattr(int8, "score_detections", lambda *_: next(scores))
+    monkeypatch.setattr(int8, "_FLOAT_LAYERS", (0, 1))
+    report = fastdet.export_onnx(colour_detector(), tmp_path / "a.onnx", int8=True, data=data_set(tmp_path, 16))
+    assert (report.after.ap, report.float_layers) == (kept, aps.index(kept) - 1)
+    assert ("loses more than 0.01 AP" in str(report)) == (kept < 0.59)
+    assert len(int8_weights(onnx.load(tmp_path / "a.onnx"))) == 4 - report.float_layers
+
+
+def test_bad_requests_are_refused_before_the_export(tmp_path, monkeypatch):
+    monkeypatch.delattr(onnx_file, "_trace")
+    data = data_set(tmp_path / "data", 15)
+    for options, message in [
+        ({"int8": True, "data": data}, "at least 16 training images with objects, and .* has 15"),
+        ({"int8": True}, "int8 needs data"),
+        ({"data": data}, "only for int8"),
+    ]:
+        with pytest.raises(FastdetError, match=message):
+            fastdet.export_onnx(colour_detector(), tmp_path / "a.onnx", **options)
+    assert [path.name for path in tmp_path.iterdir()] == ["data"]
+
+
+def test_a_tiled_model_is_calibrated_on_the_tiles_with_objects():
+    record = SimpleNamespace(width=300, height=100, boxes=np.array([[230.0, 10, 250, 30]]))
+    framing = Framing((50, 50), tile=(100, 100), overlap=0)
+    assert int8._windows_with_objects(record, framing) == [(200, 0, 300, 100), (0, 0, 300, pytest.approx(300, abs=9))]
