@@ -1,7 +1,7 @@
 """The COCO protocol, computed by hotcoco."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,8 +9,11 @@ from hotcoco import Params, StreamingEval
 from numpy.typing import NDArray
 
 from fastdet.evaluation.inputs import Found, Truths
+from fastdet.evaluation.overlaps import independent_parts
 
 _USUAL_LIMITS = [1, 10, 100]
+_LOWEST_IOU = 0.499  # of the protocol's thresholds, less room for rounding
+_MOST_PAIRS = 1 << 20  # of an image that is matched whole
 
 
 class _Figure(NamedTuple):
@@ -48,12 +51,43 @@ def coco_figures(
     found: Sequence[Found], truths: Sequence[Truths], num_classes: int, limit: int
 ) -> dict[str, NDArray[np.float64]]:
     """The 12 figures in their usual order, each per label, and NaN where a label has no such objects."""
+    images = list(zip(found, truths, strict=True))
+    if limit == _USUAL_LIMITS[-1] or all(len(own.boxes) * len(wanted.boxes) <= _MOST_PAIRS for own, wanted in images):
+        return _figures(images, num_classes, limit)
+
+    # hotcoco compares every pair in an image. Parts that share no match give the same APs as images of their own,
+    # provided that the limit was applied before, and that equal scores keep their order.
+    images = list(zip(_without_ties(found), truths, strict=True))
+    parts = (part for own, wanted in images for part in independent_parts(_best(own, limit), wanted, _LOWEST_IOU))
+    precisions = _figures(parts, num_classes, limit)
+    usual = _USUAL_LIMITS[-1]
+    recalls = _figures(((_best(own, usual), wanted) for own, wanted in images), num_classes, usual)
+    return {name: (recalls if figure.table == "recall" else precisions)[name] for name, figure in _FIGURES.items()}
+
+
+def _without_ties(found: Sequence[Found]) -> list[Found]:
+    """With scores that all differ, in the protocol's order."""
+    scores = np.concatenate([own.scores for own in found])
+    scores[np.argsort(-scores, kind="stable")] = np.linspace(1, 0, len(scores), endpoint=False)
+    per_image = np.split(scores, np.cumsum([len(own.scores) for own in found])[:-1])
+    return [own._replace(scores=new) for own, new in zip(found, per_image, strict=True)]
+
+
+def _best(found: Found, limit: int) -> Found:
+    """The best `limit` detections of each class."""
+    order = np.lexsort((-found.scores, found.labels))
+    ranks = np.empty_like(order)
+    ranks[order] = np.arange(len(order)) - np.searchsorted(found.labels[order], found.labels[order])
+    return found.take(ranks < limit)
+
+
+def _figures(images: Iterable[tuple[Found, Truths]], num_classes: int, limit: int) -> dict[str, NDArray[np.float64]]:
     params = Params()
     params.max_dets = sorted({*_USUAL_LIMITS, limit})
     # Streamed, because COCOeval keeps the IoU matrices of all images.
     stream = StreamingEval([{"id": label, "name": str(label)} for label in range(num_classes)], params=params)
     ids = itertools.count(1)
-    for index, (own, wanted) in enumerate(zip(found, truths, strict=True)):
+    for index, (own, wanted) in enumerate(images):
         # A crowd is the protocol's only kind of object that is neither hit nor miss.
         columns = (wanted.labels.tolist(), wanted.boxes.tolist(), wanted.area.tolist(), wanted.ignore.tolist())
         objects = [

@@ -21,6 +21,9 @@ class Found(NamedTuple):
     labels: NDArray[np.int64]
     scores: NDArray[np.float64]
 
+    def take(self, rows: NDArray[np.bool_]) -> "Found":
+        return Found._make(column[rows] for column in self)
+
 
 class Truths(NamedTuple):
     """One image's objects. `ignore` marks the difficult ones and the crowds."""
@@ -30,6 +33,9 @@ class Truths(NamedTuple):
     ignore: NDArray[np.bool_]
     crowd: NDArray[np.bool_]
     area: NDArray[np.float64]
+
+    def take(self, rows: NDArray[np.bool_]) -> "Truths":
+        return Truths._make(column[rows] for column in self)
 
 
 def as_found(fields: Mapping[str, Any], num_classes: int, where: str) -> Found:

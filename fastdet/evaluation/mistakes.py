@@ -55,7 +55,7 @@ class Review(NamedTuple):
 
 def review(everything: Found, truths: Truths, threshold: float) -> Review:
     verdicts, passed = judge(everything, truths), everything.scores > threshold
-    found = Found(everything.boxes[passed], everything.labels[passed], everything.scores[passed])
+    found = everything.take(passed)
     hit, counted, overlaps = verdicts.hit[passed], verdicts.counted[passed], verdicts.overlaps[passed]
 
     truth_outcomes = np.where(truths.ignore, Outcome.IGNORED, Outcome.NOT_FOUND)

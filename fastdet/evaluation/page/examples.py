@@ -26,7 +26,7 @@ _PANEL = 540  # the longer side in the page's pixels, in which boxes and caption
 _PICTURE = 900  # the longer side of the JPEG, for sharper screens
 _LEAST_MISTAKE = 16  # in the panel; to show smaller ones, a part of the image is cut out
 _MOST_WINDOWS = 500
-_CAPTION_HEIGHT, _LETTER_WIDTH, _LONGEST_NAME = 14, 6.3, 24
+_CAPTION_HEIGHT, _LETTER_WIDTH, _LONGEST_NAME = 14, 5.9, 24
 
 # The style, which is a colour, and the words for each outcome.
 _LOOKS = {
@@ -54,7 +54,8 @@ class Mark(NamedTuple):
 
 
 class Panel(NamedTuple):
-    boxes: list[Mark]  # mistakes last, so that they lie on top
+    mistakes: list[Mark]
+    others: list[Mark]
     captions: list[Mark]
     left_out: int
 
@@ -152,19 +153,23 @@ def _panel(
     is_mistake = outcomes >= Outcome.WRONG_CLASS
     mistakes = np.flatnonzero(is_visible & is_mistake)[:_MOST_BOXES].tolist()
     rows = [*mistakes, *np.flatnonzero(is_visible & ~is_mistake).tolist()][:_MOST_BOXES]
-    looks = [_LOOKS[Outcome(outcomes[row])] for row in rows]
-    marks = [
-        Mark(*np.round([*boxes[row, :2], *(boxes[row, 2:] - boxes[row, :2])], 1).tolist(), style, text)  # type: ignore[call-arg]
-        for row, (style, words) in zip(rows, looks, strict=True)
-        for text in [f"{shortened(names[row], 2 * _LONGEST_NAME)}{endings[row]} ({words})"]
-    ]
 
+    def mark(row: int) -> Mark:
+        x1, y1, x2, y2 = boxes[row].tolist()
+        style, words = _LOOKS[Outcome(outcomes[row])]
+        text = f"{shortened(names[row], 2 * _LONGEST_NAME)}{endings[row]} ({words})"
+        return Mark(round(x1, 1), round(y1, 1), round(x2 - x1, 1), round(y2 - y1, 1), style, text)
+
+    marks = list(map(mark, rows))
     # Only mistakes have captions, but those spare every box.
     texts = [shortened(names[row], _LONGEST_NAME) + endings[row] for row in mistakes]
     sizes = [(_caption_width(text), _CAPTION_HEIGHT) for text in texts]
     places = place_captions(boxes[rows].astype(np.float32), np.zeros(len(texts), np.int64), sizes, size)
-    captions = [Mark(*place, *sizes[index], looks[index][0], texts[index]) for index, place in places.items()]
-    return Panel(marks[::-1], captions, int(is_visible.sum()) - len(rows))
+    captions = [Mark(*place, *sizes[index], marks[index].style, texts[index]) for index, place in places.items()]
+    # The smallest lie on top, where the pointer reaches them.
+    layers = (marks[: len(mistakes)], marks[len(mistakes) :])
+    wrong, others = (sorted(layer, key=lambda own: -own.width * own.height) for layer in layers)
+    return Panel(wrong, others, captions, int(is_visible.sum()) - len(rows))
 
 
 def _caption_width(text: str) -> int:

@@ -1,9 +1,11 @@
 import numpy as np
+import pycocotools.mask
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastdet.evaluation import overlaps, score_detections
+from fastdet.evaluation import coco, overlaps, score_detections
+from fastdet.evaluation.inputs import Found, Truths
 from fastdet.evaluation.mistakes import BACKGROUND, Outcome, confusion, review
 from fastdet.evaluation.scores import as_arrays
 
@@ -34,9 +36,38 @@ FOUND = [
 ]
 
 
-@pytest.mark.parametrize("pairs_at_once", [1, 1000])
-def test_each_kind_of_mistake_by_hand(monkeypatch, pairs_at_once):
-    monkeypatch.setattr(overlaps, "_PAIRS_AT_ONCE", pairs_at_once)
+def test_a_crowded_images_nearest_truths_are_those_of_the_whole_table():
+    rng = np.random.default_rng(0)
+    found, wanted = (np.hstack([rng.uniform(0, 900, (n, 2)), rng.lognormal(3, 0.8, (n, 2))]) for n in (1500, 600))
+    found = Found(found, rng.integers(2, size=1500), rng.random(1500))
+    crowd, among = rng.random((2, 600)) < [[0.1], [0.8]]
+    truths = Truths(wanted, rng.integers(2, size=600), crowd, crowd, np.ones(600))
+    table = pycocotools.mask.iou(found.boxes, wanted, crowd) * (found.labels[:, None] == truths.labels) * among
+    nearest, best = overlaps.nearest_truths(found, truths, among)
+    np.testing.assert_allclose(best, table.max(axis=1), atol=1e-12)
+    np.testing.assert_allclose(table[np.arange(1500), nearest], best, atol=1e-12)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_crowded_images_give_the_same_coco_figures_in_parts_as_whole(monkeypatch, seed):
+    rng, found, truths = np.random.default_rng(seed), [], []
+    for count in (300, 0, 40):
+        starts = rng.uniform(0, 300, (count, 2))
+        boxes, labels = np.hstack([starts, starts + rng.lognormal(3.5, 0.6, (count, 2))]), rng.integers(2, size=count)
+        difficult, crowd = rng.random((2, count)) < 0.01
+        truths.append({"boxes": boxes, "labels": labels, "difficult": difficult, "iscrowd": crowd})
+        moved = np.tile(boxes, (3, 1)) + np.tile(rng.normal(0, 3, (3 * count, 2)), 2)
+        found.append({"boxes": moved, "labels": np.tile(labels, 3), "scores": rng.random(3 * count).round(1)})
+    whole = score_detections(found, truths, CLASSES)
+    monkeypatch.setattr(coco, "_MOST_PAIRS", 0)
+    monkeypatch.setattr(overlaps, "_GROUP", 16)
+    assert 100 < whole.coco_limit < 450
+    assert score_detections(found, truths, CLASSES).coco == pytest.approx(whole.coco, abs=1e-12)
+
+
+@pytest.mark.parametrize("group", [1, 1000])
+def test_each_kind_of_mistake_by_hand(monkeypatch, group):
+    monkeypatch.setattr(overlaps, "_GROUP", group)
     found = dict(zip(("boxes", "labels", "scores"), zip(*FOUND, strict=True), strict=False))
     truths = dict(zip(("boxes", "labels"), zip(*TRUTHS, strict=True), strict=False), difficult=[0, 0, 0, 0, 1])
     (own,), (wanted,), _ = as_arrays([found], [truths], CLASSES)
