@@ -134,6 +134,8 @@ def test_bad_targets_still_raise(name):
         model(images[:1], [targets[0] | {"boxes": torch.ones(4)}])
     with pytest.raises(AssertionError, match="positive height and width"):
         model(images[:1], [targets[0] | {"boxes": torch.ones(5, 4)}])
+    with pytest.raises(ValueError, match="5 boxes, but only 2 labels"):
+        model(images, [targets[0] | {"labels": targets[0]["labels"][:2]}, *targets[1:]])
     with pytest.raises((IndexError, ValueError), match=str(CLASSES)):
         model(images[:1], [targets[0] | {"labels": torch.full((5,), CLASSES)}])
 
@@ -267,6 +269,22 @@ def test_onnx_export_gives_torchvisions_graph(name):
         torch.onnx.export(model.eval(), (batch((1,), torch.float32)[0],), saved, dynamo=False)
         graphs.append([node.op_type for node in onnx.load_from_string(saved.getvalue()).graph.node])
     assert graphs[0] == graphs[1]
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_detection_compiles_to_one_graph_with_our_operators(name):
+    fast, plain = pair(name)
+    images, graphs = batch((1,))[0], []
+    compiled = torch.compile(fast.eval(), backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    with torch.no_grad():
+        assert_close(compiled(images), plain.eval()(images))
+    assert "torch.ops.fastdet" in graphs[0].code
+
+
+def test_compiled_training_gives_the_same_losses_and_gradients():
+    fast, plain = pair("ssd")
+    data = batch((3,))
+    assert_close(training_step(torch.compile(fast, backend="eager"), *data), training_step(plain, *data))
 
 
 class OwnMatcher(Matcher):

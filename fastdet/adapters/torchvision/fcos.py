@@ -15,7 +15,7 @@ from fastdet.adapters.torchvision.detections import (
     detect_by_level,
     require_known_nms,
 )
-from fastdet.adapters.torchvision.matching import BACKGROUND, Targets, matched_values, positives
+from fastdet.adapters.torchvision.matching import BACKGROUND, Targets, matched_labels, positives
 from fastdet.adapters.torchvision.overriding import Accelerated, require_own, require_unpatched
 
 
@@ -31,8 +31,8 @@ class FCOSHead(Accelerated, fcos.FCOSHead):
         self: Any, targets: Targets, head_outputs: dict[str, Tensor], anchors: list[Tensor], matched_idxs: list[Tensor]
     ) -> dict[str, Tensor]:
         matches = torch.stack(matched_idxs)
-        classes = matched_values([own["labels"] for own in targets], matches, BACKGROUND).clamp_(min=BACKGROUND)
-        images, rows, boxes = positives(matches.where(classes >= 0, BACKGROUND), [own["boxes"] for own in targets])
+        classes = matched_labels(targets, matches, BACKGROUND).clamp_(min=BACKGROUND)
+        images, rows, boxes = positives(matches.where(classes >= 0, BACKGROUND), targets)
 
         # The box and centreness terms are torchvision's, on one image of nothing but the positives, with one class.
         outputs = {name: head_outputs[name][images, rows][None] for name in ("bbox_regression", "bbox_ctrness")}

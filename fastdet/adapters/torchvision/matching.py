@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+from torch.nn.utils.rnn import pad_sequence
 from torchvision.models.detection._utils import Matcher, SSDMatcher
 from torchvision.models.detection.anchor_utils import AnchorGenerator, DefaultBoxGenerator
 from torchvision.ops import boxes as box_ops
@@ -50,14 +51,20 @@ def _with_best_anchors(matches: Tensor, anchors: Tensor, boxes: Tensor, labels: 
     return owners.where(owners >= 0, matches)
 
 
-def matched_values(values: Sequence[Tensor], matches: Tensor, default: int) -> Tensor:
-    """`[B,A]`: the label, or the like, of each anchor's truth, and `default` for an anchor without one."""
-    table = torch.nn.utils.rnn.pad_sequence([own.long() for own in values], batch_first=True)
-    return pad(table, (1, 0), value=default).gather(1, (matches + 1).clamp_(min=0))
+def matched_labels(targets: Targets, matches: Tensor, default: int) -> Tensor:
+    """`[B,A]`: the label of each anchor's truth, and `default` for an anchor without one."""
+    columns = []
+    for own in targets:
+        labels, count = own["labels"].flatten(), len(own["boxes"])
+        if len(labels) < count:
+            raise ValueError(f"a target has {count} boxes, but only {len(labels)} labels")
+        columns.append(labels.long())
+    table = pad(pad_sequence(columns, batch_first=True), (1, 0), value=default)
+    return table.gather(1, (matches + 1).clamp_(min=0))
 
 
-def positives(matches: Tensor, truths: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+def positives(matches: Tensor, targets: Targets) -> tuple[Tensor, Tensor, Tensor]:
     """The image, the anchor and the truth's box `[N,4]` of each match."""
     images, rows = (matches >= 0).nonzero().unbind(1)
-    boxes = torch.nn.utils.rnn.pad_sequence(list(truths), batch_first=True)
+    boxes = pad_sequence([own["boxes"] for own in targets], batch_first=True)
     return images, rows, boxes[images, matches[images, rows]]

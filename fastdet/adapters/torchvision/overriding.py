@@ -56,7 +56,8 @@ def _unless_exporting(cls: type[Accelerated], name: str) -> Callable[..., Any]:
 
 
 def _is_exporting() -> bool:
-    return torch.compiler.is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    # In torch 2.11, torch.compiler.is_exporting() is also true under torch.compile.
+    return torch.compiler._is_exporting_flag or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
 
 
 def require_own(instance: object, base: type, *methods: str) -> None:

@@ -15,7 +15,7 @@ from fastdet.adapters.torchvision.matching import (
     IGNORED,
     Targets,
     match,
-    matched_values,
+    matched_labels,
     require_known_matcher,
     require_shared_anchors,
 )
@@ -88,7 +88,8 @@ class RoIHeads(Accelerated, roi_heads.RoIHeads):
         columns, classes = [], []
         for own, boxes, labels in zip(proposals, gt_boxes, gt_labels, strict=True):
             matches = match(self.proposal_matcher, own, [boxes])
-            classes.append(matched_values([labels], matches, 0).masked_fill_(matches == IGNORED, -1)[0])
+            target = {"boxes": boxes, "labels": labels}
+            classes.append(matched_labels([target], matches, 0).masked_fill_(matches == IGNORED, -1)[0])
             columns.append(matches[0].clamp(min=0))
         return columns, classes
 

@@ -21,7 +21,7 @@ from fastdet.adapters.torchvision.matching import (
     IGNORED,
     Targets,
     match,
-    matched_values,
+    matched_labels,
     require_known_matcher,
     require_shared_anchors,
 )
@@ -48,8 +48,9 @@ class RetinaNet(Accelerated, retinanet.RetinaNet):
         logits = head_outputs["cls_logits"]
         matches = match(self.proposal_matcher, anchors[0], [own["boxes"] for own in targets])
         # torchvision indexes with the labels, so a negative one counts from the last class.
-        labels = [torch.arange(logits.shape[2], device=logits.device)[own["labels"]] for own in targets]
-        classes = matched_values(labels, matches, BACKGROUND).masked_fill_(matches == IGNORED, IGNORED)
+        columns = torch.arange(logits.shape[2], device=logits.device)
+        indexed = [{"boxes": own["boxes"], "labels": columns[own["labels"]]} for own in targets]
+        classes = matched_labels(indexed, matches, BACKGROUND).masked_fill_(matches == IGNORED, IGNORED)
         return {
             "classification": (ops.focal_loss(logits, classes) / (matches >= 0).sum(1).clamp(min=1)).mean(),
             # This reads only the matched anchors, and knows each type of loss.

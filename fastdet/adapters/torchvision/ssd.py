@@ -18,7 +18,7 @@ from fastdet.adapters.torchvision.detections import Detections, ImageSizes, requ
 from fastdet.adapters.torchvision.matching import (
     Targets,
     match,
-    matched_values,
+    matched_labels,
     positives,
     require_known_matcher,
     require_shared_anchors,
@@ -46,18 +46,19 @@ class SSD(Accelerated, ssd.SSD):
         features = self.backbone(batch.tensors)
         features = [features] if isinstance(features, Tensor) else list(features.values())
         outputs, anchors = self.head(features), self.anchor_generator(batch, features)
-        return self.compute_loss(resized, outputs, anchors, list(match(self.proposal_matcher, anchors[0], truths)))
+        matches = match(self.proposal_matcher, anchors[0], truths)
+        return self.eager_outputs(self.compute_loss(resized, outputs, anchors, list(matches)), [])
 
     def compute_loss(
         self: Any, targets: Targets, head_outputs: dict[str, Tensor], anchors: list[Tensor], matched_idxs: list[Tensor]
     ) -> dict[str, Tensor]:
         matches = torch.stack(matched_idxs)
-        images, rows, boxes = positives(matches, [own["boxes"] for own in targets])
+        images, rows, boxes = positives(matches, targets)
         offsets = head_outputs["bbox_regression"][images, rows]
         localization = smooth_l1_loss(offsets, self.box_coder.encode_single(boxes, anchors[0][rows]), reduction="sum")
 
         logits = head_outputs["cls_logits"].flatten(0, 1)
-        classes = matched_values([own["labels"] for own in targets], matches, 0)
+        classes = matched_labels(targets, matches, 0)
         losses = cross_entropy(logits.detach(), classes.flatten(), reduction="none").view_as(classes)
         negatives = _hardest(losses, classes > 0, self.neg_to_pos_ratio)
         # Few rows take part, so the backward pass of the softmax need not visit them all.
