@@ -13,6 +13,8 @@ from fastdet.errors import FastdetError
 from fastdet.files import atomic_write
 
 PICTURE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff")
+_STRIP_ROWS = 256
+_LARGE_BYTES = 64 << 20
 
 
 def tile(pictures: Sequence[Pixels], columns: int = 4, gap: int = 6) -> Pixels:
@@ -31,9 +33,18 @@ def save_picture(picture: Pixels, path: Path, *, consume: bool = False) -> None:
     """Writes an RGB picture in the format that its suffix names. `consume` saves a copy, and spoils the picture."""
     if path.suffix.lower() not in PICTURE_SUFFIXES:
         raise FastdetError(f"Cannot write {path}: a picture's name must end in {', '.join(PICTURE_SUFFIXES)}")
-    done, encoded = cv2.imencode(path.suffix, cv2.cvtColor(picture, cv2.COLOR_RGB2BGR, picture if consume else None))
-    if not done:
-        raise FastdetError(f"Cannot write {path}: the picture does not fit the {path.suffix} format")
+    bgr = picture if consume else np.empty_like(picture, order="C")
+    for top in range(0, len(picture), _STRIP_ROWS):  # OpenCV copies whatever it converts in place
+        bgr[top : top + _STRIP_ROWS] = cv2.cvtColor(picture[top : top + _STRIP_ROWS], cv2.COLOR_RGB2BGR)
     with atomic_write(path) as temporary:
-        temporary.write_bytes(encoded.data)
+        if not _write(bgr, temporary):
+            raise FastdetError(f"Cannot write {path}: the disk is full, or the picture does not fit {path.suffix}")
         mark_as_own(temporary)
+
+
+def _write(bgr: Pixels, path: Path) -> bool:
+    """OpenCV's own writing holds no encoded copy, but it opens only ASCII paths on every system."""
+    if bgr.nbytes > _LARGE_BYTES and str(path).isascii():
+        return cv2.imwrite(str(path), bgr)
+    done, encoded = cv2.imencode(path.suffix, bgr)
+    return done and path.write_bytes(encoded.data) > 0
