@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastdet.data import read_image
+from fastdet.data.own_files import is_own
 from fastdet.drawing import class_colour, draw_boxes, save_picture, text, tile
 from fastdet.drawing.placement import place_captions
 from fastdet.errors import FastdetError
@@ -96,3 +97,12 @@ def test_arabic_is_joined_and_hebrew_runs_from_the_right():
         assert tall_first[2].argmax() > tall_first.shape[1] / 2
         assert np.array_equal(ink("\u0628\u0628"), ink("\ufe91\ufe90"))  # the initial and final forms
     assert ink("$a^2$").shape[1] > ink("a^2").shape[1]  # no formula
+
+
+@pytest.mark.parametrize("name", ["a.png", "é.png"])
+def test_a_large_picture_is_saved_as_a_small_one_is(tmp_path, monkeypatch, name):
+    monkeypatch.setattr("fastdet.drawing.pictures._LARGE_BYTES", 0)
+    picture = np.random.default_rng(0).integers(0, 256, (600, 5, 3), dtype=np.uint8)
+    save_picture(picture.copy(), tmp_path / name, consume=True)
+    assert np.array_equal(read_image(tmp_path / name), picture)
+    assert is_own(tmp_path / name)

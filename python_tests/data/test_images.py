@@ -6,6 +6,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from fastdet.data import DatasetError, read_dataset, read_image, resize_image
+from fastdet.data.images import decoding
 from fastdet.data.readers import assembly
 
 from .writers import (
@@ -134,3 +135,23 @@ def test_fine_stripes_turn_grey_instead_of_aliasing(side):
     stripes = np.zeros((side, side, 3), np.uint8)
     stripes[:, ::2] = 255
     assert np.abs(resize_image(stripes, 100)[:, 1:-1] - 127.5).max() < 12
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBA"])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("a.png", {}), ("a.bmp", {}), ("a.tif", {}), ("a.tif", {"compression": "tiff_lzw", "tiffinfo": {278: 8}})],
+)
+def test_a_large_image_is_converted_within_the_memory_that_it_was_decoded_to(
+    tmp_path, monkeypatch, mode, name, options
+):
+    values = np.random.default_rng(0).integers(0, 256, (50, 31, len(mode)), dtype=np.uint8)
+    values[:40, :, 3:] = 255
+    Image.fromarray(values).save(tmp_path / name, **options)
+    expected = read_image(tmp_path / name)
+    monkeypatch.setattr(decoding, "_LARGE_COPY_BYTES", 0)
+    monkeypatch.setattr(decoding, "_STRIP_PIXELS", 100)
+    pixels = read_image(tmp_path / name)
+    assert np.array_equal(pixels, expected)
+    assert np.array_equal(pixels[:40], values[:40, :, :3])
+    assert pixels.base.nbytes == 4 * 50 * 31

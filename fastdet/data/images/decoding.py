@@ -121,12 +121,13 @@ def to_rgb(values: NDArray[Any], pixel_range: Range | None, *, has_alpha: bool =
     return np.array(np.broadcast_to(colours, (*values.shape[:2], 3)), dtype=np.uint8, order="C")
 
 
-def convert_image(image: Image.Image, pixel_format: PixelFormat) -> Pixels:
-    """The pixels of one of Pillow's images, without turning them."""
+def convert_image(image: Image.Image, pixel_format: PixelFormat, out: Pixels | None = None) -> Pixels:
+    """The pixels of one of Pillow's images, without turning them. `out` is filled from the top."""
     if image.mode.startswith("I"):  # Pillow's own conversion would clip these to white
         return to_rgb(np.asarray(image)[..., None], pixel_format.range)
     has_alpha = image.has_transparency_data and (image.mode != "RGBA" or _is_alpha(image, None, pixel_format))
-    pixels, rows = np.empty((image.height, image.width, 3), np.uint8), _STRIP_PIXELS // max(image.width, 1) + 1
+    pixels = np.empty((image.height, image.width, 3), np.uint8) if out is None else out
+    rows = _STRIP_PIXELS // max(image.width, 1) + 1
     for top in range(0, image.height, rows):  # in strips, since each step copies
         strip = image if rows >= image.height else image.crop((0, top, image.width, min(top + rows, image.height)))
         if has_alpha:
@@ -274,9 +275,23 @@ def _decode(file: BinaryIO, image: Image.Image, pixel_format: PixelFormat) -> Pi
         return to_rgb(image.bands(), pixel_format.range)
     # Pillow keeps a colour's high byte, which is all that the full range asks for.
     if pixel_format.range == FULL_16_BITS or (values := _deep_values(file, image)) is None:
-        return convert_image(image, pixel_format)
+        return convert_image(image, pixel_format, _load_into_array(image))
     has_alpha = values.shape[2] == 4 and _is_alpha(image, values[..., 3], pixel_format)
     return to_rgb(values, pixel_format.range, has_alpha=has_alpha)
+
+
+def _load_into_array(image: Image.Image) -> Pixels | None:
+    """Has Pillow decode a large colour image, at 4 bytes a pixel, into memory whose start can then take the result."""
+    mode = "RGBA" if image.mode == "RGBA" else "RGBX" if image.mode == "RGB" and not image.has_transparency_data else ""
+    count = image.width * image.height
+    is_turned = getattr(image, "tag_v2", {}).get(ExifTags.Base.Orientation, 1) != 1
+    is_plain = image.format in ("PNG", "TIFF", "BMP") and not is_turned and not getattr(image, "is_animated", False)
+    if not (mode and is_plain and 3 * count > _LARGE_COPY_BYTES and getattr(image, "tile", None)):
+        return None
+    memory = np.zeros(4 * count, np.uint8)
+    image.im = Image.frombuffer(mode, image.size, memory, "raw", mode, 0, 1).im
+    image.load()
+    return memory[: 3 * count].reshape(image.height, image.width, 3)
 
 
 def _deep_values(file: BinaryIO, image: Image.Image) -> NDArray[Any] | None:
