@@ -161,9 +161,6 @@ def predict(
     tile_overlap: TileOverlap = None,
     pictures: Annotated[bool, Option(help="Draw the boxes.")] = True,
     captions: Annotated[bool, Option(help="Write names and scores where they hide no object.")] = True,
-    codec: Annotated[
-        Literal["auto", "h264", "vp9", "mpeg4"], Option(help="Of drawn videos. mpeg4 is fast, but not for browsers.")
-    ] = "auto",
     labels: Annotated[
         Literal["yolo", "voc", "coco"] | None, Option(help="Also write DIR/prelabels, a data set to correct.")
     ] = None,
@@ -202,7 +199,6 @@ def predict(
         out,
         pictures=pictures,
         captions=captions,
-        codec=codec,
         labels=labels,
         coco=coco,
         ids_from=ids_from,

@@ -59,13 +59,14 @@ def draw_in_place(
     height, width = picture.shape[:2]
     sides = np.sqrt(np.abs(corners[:, 2:] - corners[:, :2]).prod(axis=1))
     picture_zoom = max(1.0, math.sqrt(height * width) / _USUAL_PICTURE_SIDE)
-    lines = np.clip(sides / _SIDE_PER_LINE, 1, round(_LINE * picture_zoom)).astype(int).tolist()
+    zoom = min(max(float(np.median(sides)) / _USUAL_OBJECT_SIDE, 1), picture_zoom)
+    lines = np.clip(sides / _SIDE_PER_LINE, 1, round(_LINE * zoom)).astype(int).tolist()
     for box, label, line in reversed(list(zip(corners.astype(int).tolist(), groups.tolist(), lines, strict=True))):
         _draw_outline(picture, box, class_colour(label), line)
     if names is None:
         return picture
 
-    size = round(_LETTERS * np.clip(np.median(sides) / _USUAL_OBJECT_SIDE, 1, picture_zoom))
+    size = round(_LETTERS * zoom)
     endings = [""] * len(names) if scores is None else [f"{score:.2f}" for score in np.asarray(scores).tolist()]
     inks = [_caption(*parts, size) for parts in zip(names, groups.tolist(), endings, strict=True)]
     places = place_captions(corners, groups, [(ink.shape[1], ink.shape[0]) for ink in inks], (width, height))

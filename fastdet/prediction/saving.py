@@ -31,7 +31,7 @@ from fastdet.prediction.predictor import Predictor
 from fastdet.prediction.prelabels import LabelFormat, Prelabels
 from fastdet.prediction.results import CocoId, Row, category_ids_of, coco_rows, detection_rows, json_list
 from fastdet.prediction.sources import Frame
-from fastdet.prediction.video import Codec, choose_codec, is_video, video_facts, write_video
+from fastdet.prediction.video import is_video, video_facts, write_video
 
 AnyPath = str | os.PathLike[str]
 Results = Iterator[tuple[Frame, Prediction]]
@@ -70,7 +70,6 @@ def predict_files(
     *,
     pictures: bool = True,
     captions: bool = True,
-    codec: Codec = "auto",
     labels: LabelFormat | None = None,
     coco: bool = False,
     ids_from: AnyPath | None = None,
@@ -95,7 +94,6 @@ def predict_files(
         subject = "Pre-labels" if labels else "COCO results"
         raise FastdetError(f"{subject} are for images, but {sequence} is a video or has several pages")
     prelabels = None if labels is None else Prelabels(labels, out / PRELABELS_FOLDER, inputs, predictor.classes)
-    encoder = choose_codec(codec) if videos and pictures else ""
     if coco or ids_from is not None:
         writers[out / COCO_FILE] = _coco_writer(images, predictor.classes, ids_from, format)
     outputs = [*writers, *(chain(*plan.values()) if pictures else ())]
@@ -127,7 +125,7 @@ def predict_files(
             _save_pictures(results(images), plan, captions)
             for file, video in videos.items():
                 drawn = (_draw(*result, captions=captions) for result in results([file]))
-                write_video(drawn, plan[file][0], video.rate, encoder)
+                write_video(drawn, plan[file][0], video.rate)
         else:
             deque(results([*images, *videos]), maxlen=0)
     report.prelabels_path = prelabels.folder if prelabels and report.images else None

@@ -1,19 +1,17 @@
-"""Reading and writing video files, a frame at a time, with OpenCV's FFmpeg."""
+"""Video files, a frame at a time. OpenCV reads them, but PyAV writes: OpenCV's Linux wheels have no H.264 encoder."""
 
-import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
+from fractions import Fraction
 from itertools import chain
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Literal, NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import cv2
 
 from fastdet.data.images.decoding import Pixels
 from fastdet.data.own_files import mark_as_own
-from fastdet.errors import FastdetError, option_name
+from fastdet.errors import FastdetError
 from fastdet.files import atomic_write
 from fastdet.prediction.containers import is_incomplete
 
@@ -28,10 +26,13 @@ _WHOLE_SHARE = 0.9
 _FRAMES_TRIED_AFTER_THE_END = 100
 _FALLBACK_RATE = 25.0
 _HIGHEST_RATE = 1000  # above it, a file gave the rate of its clock and not of its frames
-
-Codec = Literal["auto", "h264", "vp9", "mpeg4"]
-# In the order of choice. Browsers play the first two, and OpenCV's Linux wheels lack the first.
-_FOURCCS = {"h264": "avc1", "vp9": "vp09", "mpeg4": "mp4v"}
+# The first that this build of FFmpeg has, with options for speed. Browsers play all but the last.
+_ENCODERS = {
+    "libx264": {"preset": "superfast"},
+    "libvpx-vp9": {"deadline": "realtime", "cpu-used": "8", "row-mt": "1", "crf": "32", "b": "0"},
+    "mpeg4": {"qmax": "4"},
+}
+_BT_601 = 6
 
 
 class VideoFacts(NamedTuple):
@@ -93,63 +94,24 @@ def read_video(path: Path) -> Iterator[Pixels]:
         raise FastdetError(f"{path}: is cut short or has a hole; only {count:,} frames can be read")
 
 
-def choose_codec(codec: str) -> str:
-    """The named codec if OpenCV can write it here, and for "auto" the best that it can."""
-    if codec not in ("auto", *_FOURCCS):
-        raise FastdetError(f"{option_name('codec')} must be one of auto, {', '.join(_FOURCCS)}; got {codec!r}")
-    if chosen := next(filter(_can_encode, _FOURCCS if codec == "auto" else [codec]), None):
-        return chosen
-    others = ", ".join(filter(_can_encode, _FOURCCS)) or "none"
-    raise FastdetError(f"This build of OpenCV cannot write {option_name('codec')} {codec}; its codecs are: {others}")
+def write_video(pictures: Iterator[Pixels], path: Path, rate: float) -> None:
+    """Writes RGB pictures of one size as an MP4 file that browsers play. Without pictures, no file is made."""
+    import av
 
-
-@cache
-def _can_encode(codec: str) -> bool:
-    with TemporaryDirectory() as folder, _silence():
-        writer = _writer(Path(folder, "trial.mp4"), codec, _FALLBACK_RATE, (320, 240))
-        is_open = writer.isOpened()
-        writer.release()
-    return is_open
-
-
-@contextmanager
-def _silence() -> Iterator[None]:
-    """FFmpeg tells of a missing encoder straight on the process's standard error."""
-    saved = os.dup(2)
-    try:
-        with open(os.devnull, "wb") as nowhere:
-            os.dup2(nowhere.fileno(), 2)
-        yield
-    finally:
-        os.dup2(saved, 2)
-        os.close(saved)
-
-
-def write_video(pictures: Iterator[Pixels], path: Path, rate: float, codec: str) -> None:
-    """Writes RGB pictures of one size as an MP4 file. Without pictures, no file is made."""
     first = next(pictures, None)
     if first is None:
         return
+    height, width = (max(side - side % 2, 2) for side in first.shape[:2])  # colours are stored per 2 x 2 pixels
+    encoder = next(name for name in _ENCODERS if name in av.codecs_available)
     with atomic_write(path) as temporary:
-        count = _encode(chain([first], pictures), temporary, codec, rate, (first.shape[1], first.shape[0]))
-        # OpenCV's writer reports no errors, so read its work back.
-        if video_facts(temporary).frames != count:
-            raise FastdetError(f"Cannot write {path}: the disk is full, or {codec} cannot hold frames of this size")
+        try:
+            with temporary.open("wb") as file, av.open(file, "w", "mp4") as container:
+                stream: Any = container.add_stream(encoder, Fraction(rate).limit_denominator(1001), _ENCODERS[encoder])
+                stream.width, stream.height, stream.pix_fmt, stream.thread_type = width, height, "yuv420p", "AUTO"
+                stream.codec_context.colorspace = _BT_601  # which the conversion uses, while players assume BT.709
+                for picture in chain([first], pictures):
+                    container.mux(stream.encode(av.VideoFrame.from_ndarray(picture[:height, :width], "rgb24")))
+                container.mux(stream.encode())
+        except av.FFmpegError as error:
+            raise FastdetError(f"Cannot write {path} as {width}x{height} with {encoder}: {error.strerror}") from error
         mark_as_own(temporary)
-
-
-def _writer(path: Path, codec: str, rate: float, size: tuple[int, int]) -> cv2.VideoWriter:
-    fourcc = cv2.VideoWriter.fourcc(*_FOURCCS[codec])
-    return cv2.VideoWriter(_name_for_opencv(path), cv2.CAP_FFMPEG, fourcc, rate, size)
-
-
-def _encode(pictures: Iterable[Pixels], path: Path, codec: str, rate: float, size: tuple[int, int]) -> int:
-    writer = _writer(path, codec, rate, size)
-    count = 0
-    try:
-        for picture in pictures:
-            writer.write(cv2.cvtColor(picture, cv2.COLOR_RGB2BGR))
-            count += 1
-    finally:
-        writer.release()
-    return count

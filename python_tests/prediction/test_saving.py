@@ -1,8 +1,8 @@
 import json
 import os
-import re
 from pathlib import Path
 
+import av
 import numpy as np
 import pytest
 from PIL import Image
@@ -125,10 +125,9 @@ def test_names_that_are_not_utf8_work_for_images_and_are_reported_for_videos(pre
     assert [row["image"] for row in rows(tmp_path / "out")] == [str(image)]
 
 
-def test_a_video_that_was_not_written_whole_is_an_error(tmp_path, monkeypatch):
-    monkeypatch.setattr(video, "_encode", lambda pictures, path, *_: path.write_bytes(b"cut"))
-    with pytest.raises(FastdetError, match="disk is full"):
-        video.write_video(iter([IMAGE]), tmp_path / "clip.mp4", 25, "mpeg4")
+def test_a_video_that_cannot_be_written_is_an_error(tmp_path):
+    with pytest.raises(FastdetError, match=r"Cannot write .*clip\.mp4 as 40000x2"):
+        video.write_video(iter([np.zeros((2, 40_000, 3), np.uint8)]), tmp_path / "clip.mp4", 25)
     assert list(tmp_path.iterdir()) == []
 
 
@@ -218,20 +217,17 @@ def test_a_video_with_a_hole_is_reported(predictor, tmp_path, suffix, codec):
     assert clip.name in str(failure)
 
 
-def test_a_video_takes_the_first_codec_that_browsers_play_and_opencv_has(predictor, tmp_path, monkeypatch, capfd):
-    clip = save_video([IMAGE] * 2, tmp_path / "clip.mp4")
-    video._can_encode.cache_clear()
-    predict_files(predictor, clip, tmp_path / "auto")
-    predict_files(predictor, clip, tmp_path / "fast", codec="mpeg4")
-    assert re.search(b"avc1|vp09", (tmp_path / "auto/clip.mp4").read_bytes())
-    assert b"mp4v" in (tmp_path / "fast/clip.mp4").read_bytes()
-    assert capfd.readouterr().err == ""
-
-    monkeypatch.setattr(video, "_can_encode", lambda codec: codec == "mpeg4")
-    assert video.choose_codec("auto") == "mpeg4"
-    with pytest.raises(FastdetError, match="cannot write codec h264; its codecs are: mpeg4"):
-        predict_files(predictor, clip, tmp_path / "none", codec="h264")
-    assert not (tmp_path / "none").exists()
+@pytest.mark.parametrize(
+    ("lacking", "tag"), [([], b"avc1"), (["libx264"], b"vp09"), (["libx264", "libvpx-vp9"], b"mp4v")]
+)
+def test_a_video_has_the_best_codec_at_hand_and_keeps_its_colours_and_rate(tmp_path, monkeypatch, lacking, tag):
+    monkeypatch.setattr(av, "codecs_available", av.codecs_available - set(lacking))
+    video.write_video(iter([np.full((81, 161, 3), (200, 60, 30), np.uint8)] * 3), tmp_path / "a.mp4", 30000 / 1001)
+    assert tag in (tmp_path / "a.mp4").read_bytes()
+    assert video.video_facts(tmp_path / "a.mp4") == (3, pytest.approx(30000 / 1001))
+    frames = np.array(list(video.read_video(tmp_path / "a.mp4")))
+    assert frames.shape == (3, 80, 160, 3)
+    assert np.abs(frames - [200, 60, 30]).max() <= 4
 
 
 @pytest.mark.parametrize("most_pixels", [100, 160 * 80])
