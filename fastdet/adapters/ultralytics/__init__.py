@@ -3,10 +3,11 @@
 from torch import nn
 from ultralytics.engine.model import Model
 
-from fastdet.adapters.ultralytics import network, yolo
+from fastdet.adapters.ultralytics import network, releases, yolo
 
 
 def accelerate(model: nn.Module) -> list[str]:
+    releases.require_recent()
     if isinstance(model, Model):
         yolo.accelerate(model)
         return ["the loss", "NMS in val, predict and track"]

@@ -12,8 +12,9 @@ from torch import Tensor
 from ultralytics.cfg import get_cfg
 from ultralytics.models.yolo.detect import DetectionPredictor, DetectionValidator
 
-from fastdet import ops, use_backend
-from fastdet.adapters.checks import require_same, trial
+from fastdet import ops
+from fastdet.adapters.checks import require_same
+from fastdet.adapters.ultralytics.releases import trial
 
 MAX_CANDIDATES = 30_000
 # An end-to-end output is `[B,K,6]`: corners, score and class. Ultralytics knows it by this width.
@@ -69,7 +70,7 @@ def _suppress(
 
 def check() -> None:
     """Refuse a release whose validator or predictor keeps other boxes."""
-    with trial(), use_backend("reference"):
+    with trial("NMS"):
         # Whole pixels, because the host moves each class far away from the others, which rounds fractions.
         raw = torch.cat([2 * torch.randint(10, 25, (1, 4, 60)), torch.rand(1, 4, 60)], 1)
         for settings in ({}, {"agnostic_nms": True, "classes": [0, 2]}, {"single_cls": True, "max_det": 5}):

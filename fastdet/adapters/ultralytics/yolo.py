@@ -7,7 +7,7 @@ from typing import Any
 
 import ultralytics
 from ultralytics.models.yolo.detect import DetectionPredictor, DetectionTrainer, DetectionValidator
-from ultralytics.utils import dist
+from ultralytics.utils import dist, torch_utils
 
 from fastdet.adapters.checks import UnsupportedModelError
 from fastdet.adapters.ultralytics import network, nms
@@ -16,12 +16,10 @@ from fastdet.adapters.ultralytics import network, nms
 class Trainer(DetectionTrainer):
     """For several GPUs, Ultralytics gives this class to each new process, which then accelerates its own network."""
 
-    def setup_model(self) -> Any:
-        checkpoint = super().setup_model()
-        network.accelerate(getattr(self.model, "student_model", self.model))
-        return checkpoint
-
     def get_validator(self) -> Any:
+        # Now the network is final: distillation has copied its attributes, and the EMA has yet to copy it.
+        model = torch_utils.unwrap_model(self.model)
+        network.accelerate(getattr(model, "student_model", model))
         validator = super().get_validator()
         validator.__class__ = _accelerated(validator.__class__, nms.Validator)
         return validator

@@ -156,6 +156,16 @@ def test_a_process_that_gets_only_the_trainers_class_is_accelerated(new_model, t
     assert calls["task_aligned_loss"] >= 2
 
 
+def test_a_student_is_accelerated_and_saved(new_model, training, calls, tmp_path):
+    new_model().save(tmp_path / "teacher.pt")
+    model = fastdet.accelerate(new_model(two_heads=True))
+    model.add_callback("on_train_batch_start", lambda trainer: calls.clear())
+    model.add_callback("on_train_batch_end", lambda trainer: calls.update(training=calls["task_aligned_loss"]))
+    model.train(**training | {"epochs": 2}, distill_model=str(tmp_path / "teacher.pt"), save_period=1)
+    assert calls["training"] == 2
+    assert not mentions_fastdet(model.trainer.wdir / "epoch0.pt")
+
+
 class OwnValidator(detect.DetectionValidator):
     def postprocess(self, preds):
         return super().postprocess(preds)[:1]
@@ -233,3 +243,17 @@ def test_a_host_that_suppresses_differently_is_refused(new_model, monkeypatch):
         fastdet.accelerate(model)
     assert type(model) is ultralytics.YOLO
     assert "init_criterion" not in vars(model.model)
+
+
+@pytest.mark.parametrize(
+    ("target", "replacement", "message"),
+    [
+        ("__version__", "8.3.99", r"8\.3\.200 or newer, not 8\.3\.99"),
+        ("utils.loss.v8DetectionLoss.preprocess", lambda self: None, "does not know how .* calls this model's loss"),
+    ],
+)
+def test_a_release_with_other_interfaces_is_refused(new_model, monkeypatch, target, replacement, message):
+    model = new_model()
+    monkeypatch.setattr(f"ultralytics.{target}", replacement)
+    with pytest.raises(UnsupportedModelError, match=message):
+        fastdet.accelerate(model)
