@@ -58,8 +58,10 @@ def choose_framing(settings: Settings, train: Split, given: Framing | float) -> 
     if isinstance(given, Framing):
         framing = given
     elif is_tiled:
-        side = np.clip(scale * objects.large_length / _OVERLAPS[1] if objects else 0, *_TILE_SIDES)
-        framing = Framing(_input_size(settings, min(side, math.sqrt(given)), 1.0))
+        tile = Framing((1, 1)).with_tiles(settings.tile).tile
+        tile_side = _side(tile) if tile else objects.large_length / _OVERLAPS[1] if objects else 0
+        side = np.clip(min(scale * tile_side, math.sqrt(given)), *_TILE_SIDES)
+        framing = Framing(_input_size(settings, side, tile[0] / tile[1] if tile else 1.0))
     else:
         side = max(objects.wanted_side if objects else 0, min(math.sqrt(given / _SPARE_TIME), _AMPLE_SIDE))
         aspect = float(np.exp(log_aspects.mean()).clip(1 / _MOST_ASPECT, _MOST_ASPECT))
