@@ -13,6 +13,7 @@ from fastdet.data.images.decoding import Pixels
 from fastdet.errors import FastdetError
 from fastdet.evaluation import Scores, score_detections
 from fastdet.evaluation.runs import choose_split, predict_split, read_as_in_training
+from fastdet.export.bias_correction import BiasCorrection
 from fastdet.framing import Framing, Window
 from fastdet.prediction import Predictor
 from fastdet.prediction.onnx_format import INPUT, Metadata, nodes_behind, write_exported
@@ -113,11 +114,12 @@ def quantize(
     # The exporter has optimised the graph already. Without this mark the quantiser advises doing so.
     onnx.helper.set_model_props(model, {"onnx.quant.pre_process": "onnxruntime.quant"})
     onnx.save_model(model, folder / "float32.onnx")
-    layers = _layers(model.graph)
+    layers, correction = _layers(model.graph), BiasCorrection(model, calibration.pictures[:MIN_INPUTS])
     best: tuple[onnx.ModelProto, Int8Report] | None = None
     for float_layers in (count for count in _FLOAT_LAYERS if count <= len(layers) // 2):
         nodes = _nodes_to_quantize(model.graph, layers[float_layers:])
         trial = _quantize_nodes(folder / "float32.onnx", nodes, calibration.pictures)
+        correction.apply(trial)
         report = Int8Report(before, score(trial), len(calibration.pictures), float_layers)
         if best is None or report.after.ap > best[1].after.ap:
             best = trial, report

@@ -4,7 +4,9 @@ The graph is cut before its NMS, which fastdet's faster one replaces. So every o
 """
 
 import os
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -15,6 +17,9 @@ from fastdet.ops import Detections
 from fastdet.prediction.onnx_format import CANDIDATES, INPUT, nodes_behind, read_exported, require
 from fastdet.prediction.selection import Selection
 from fastdet.prediction.torch_engine import CPU_BATCH
+
+if TYPE_CHECKING:
+    import onnx
 
 _ONLY_FATAL_LOGS = 4  # errors arrive as exceptions too
 
@@ -37,19 +42,8 @@ class OnnxEngine:
         self.classes, self.framing, self.pixel_format = metadata.classes, metadata.framing, metadata.pixel_format
         self.defaults = replace(metadata.selection, min_score=max(metadata.min_score, metadata.selection.min_score))
         self._path = path
-
-        import onnx
-        import onnxruntime
-
-        kept = nodes_behind(model.graph, CANDIDATES)
-        del model.graph.node[:], model.graph.output[:]
-        model.graph.node.extend(kept)
-        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in CANDIDATES)
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), _ONLY_FATAL_LOGS
-        options.add_session_config_entry("session.force_spinning_stop", "1")  # decoding needs the cores in between
         try:
-            self._session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+            self._session = session_for(model, CANDIDATES)
         except Exception as error:  # its errors share no narrower base
             raise FastdetError(f"ONNX Runtime cannot load {path}: {brief(error)}") from error
 
@@ -60,3 +54,20 @@ class OnnxEngine:
             raise FastdetError(f"{self._path} names {len(self.classes)} classes, but scores {scores.shape[2]}")
         found = selection.detect(boxes, scores)
         return found, found.scores[:, 0] if found.counts.all() else selection.best_scores(scores)
+
+
+def session_for(model: "onnx.ModelProto", outputs: Sequence[str]) -> Any:
+    """An `InferenceSession` on PyTorch's number of threads, which computes these inner tensors and nothing later."""
+    import onnx
+    import onnxruntime
+
+    part = onnx.ModelProto(ir_version=model.ir_version, opset_import=model.opset_import)
+    part.graph.node.extend(nodes_behind(model.graph, outputs))
+    part.graph.input.extend(model.graph.input)
+    part.graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
+    for field in ("initializer", "value_info"):
+        getattr(part.graph, field).extend(getattr(model.graph, field))
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), _ONLY_FATAL_LOGS
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # decoding needs the cores in between
+    return onnxruntime.InferenceSession(part.SerializeToString(), options, ["CPUExecutionProvider"])

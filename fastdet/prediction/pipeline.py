@@ -158,12 +158,15 @@ def _start_filling(
 ) -> Iterator[_Batch]:
     length = 0
     while group := _next_group(jobs, batch_size):
+        is_alone = length == 0 and len(group) == 1  # and waited for at once, so a thread would only delay it
         # cuDNN plans anew for each shape, which takes longer than running a last batch's spare rows.
         length = max(length, len(group)) if on_gpu else len(group)
         images = torch.empty(length, *reversed(framing.size), 3, dtype=torch.uint8, device="cpu", pin_memory=on_gpu)
         pictures = images.numpy()
         pictures[len(group) :] = 0
-        filled = [pool.submit(_fill, pictures[index], *job, framing) for index, job in enumerate(group)]
+        if is_alone:
+            _fill(pictures[0], *group[0], framing)
+        filled = [pool.submit(_fill, pictures[i], *job, framing) for i, job in enumerate(group) if not is_alone]
         rows = [row for row, _ in group]
         del group  # which may hold a large image
         yield _Batch(rows, images, filled)
@@ -189,8 +192,9 @@ def _fill(picture: Pixels, row: _Row, pixels: Pixels | None, framing: Framing) -
 
 def _launch(batch: _Batch, detect: Detect, device: torch.device, on_error: ErrorHandler) -> _Launched:
     """Queues a batch's copy, model and copy back. On a GPU it waits for none of them."""
-    for row, filled in zip(batch.rows, batch.filled, strict=True):
+    for filled in batch.filled:
         filled.result()
+    for row in batch.rows:
         if row.image.error is not None:
             on_error(row.image.error)
 

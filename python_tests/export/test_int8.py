@@ -8,8 +8,10 @@ import fastdet
 from fastdet.cli import main
 from fastdet.errors import FastdetError
 from fastdet.export import int8, onnx_file
+from fastdet.export.bias_correction import BiasCorrection
 from fastdet.framing import Framing
 from fastdet.models import save_model
+from fastdet.prediction.onnx_engine import session_for
 from python_tests.colour_detector import RED, colour_detector, save_coco_split, scene
 
 onnx = pytest.importorskip("onnx")
@@ -84,3 +86,27 @@ def test_a_tiled_model_is_calibrated_on_the_tiles_with_objects():
     record = SimpleNamespace(width=300, height=100, boxes=np.array([[230.0, 10, 250, 30]]))
     framing = Framing((50, 50), tile=(100, 100), overlap=0)
     assert int8._windows_with_objects(record, framing) == [(200, 0, 300, 100), (0, 0, 300, pytest.approx(300, abs=9))]
+
+
+@pytest.mark.parametrize("groups", [1, 2, 6])
+def test_bias_correction_removes_the_mean_error_of_rounded_weights(tmp_path, groups):
+    """Each output's largest weight sets a step of 1/64, so its others, of 0.4 steps, are rounded to 0."""
+    weight = np.full((6, 6 // groups, 3, 3), 0.4 / 64, np.float32)
+    weight[:, 0, 0, 0] = 1
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 9, opset_import: ["" : 18]>
+        layer (float[1, 6, 20, 20] images) => (float[1, 6, 18, 18] sums) {{
+            [layer] sums = Conv <group = {groups}> (images, weight, bias)
+        }}""")
+    for name, values in {"weight": weight, "bias": np.ones(6, np.float32)}.items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(values, name))
+    onnx.save(model, tmp_path / "float32.onnx")
+    pictures = list((np.random.default_rng(0).random((4, 6, 20, 20)) + np.arange(6)[:, None, None]).astype(np.float32))
+
+    def channel_means(model):
+        return session_for(model, ["sums"]).run(None, {"images": pictures[0][None]})[0].mean((0, 2, 3))
+
+    quantized = int8._quantize_nodes(tmp_path / "float32.onnx", ["layer"], pictures)
+    assert np.abs(channel_means(quantized) - channel_means(model)).max() > 0.25
+    BiasCorrection(model, pictures).apply(quantized)
+    np.testing.assert_allclose(channel_means(quantized), channel_means(model), atol=0.02)
