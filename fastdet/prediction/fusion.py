@@ -42,7 +42,8 @@ _ACTIVATIONS: dict[str, tuple[str, tuple[str, ...]]] = {
 
 def can_fuse(device: torch.device, dtype: torch.dtype) -> bool:
     is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    if not (device.type == "cpu" and is_x86 and torch.backends.mkldnn.is_available()):  # type: ignore[no-untyped-call]
+    has_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled  # type: ignore[no-untyped-call]
+    if not (device.type == "cpu" and is_x86 and has_onednn):
         return False
     return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
@@ -123,10 +124,10 @@ class _Convolution:
     def as_product(self) -> Step:
         """For a 1 x 1 map, as in squeeze-and-excitation, where oneDNN takes longer to find its kernel than to run."""
         dtype, shape = self.output.dtype, self.output.shape
-        weight, bias = self.weight.flatten(1).to(dtype), self.bias.to(dtype)
+        weight, bias = self.weight.flatten(1).T.to(dtype).contiguous(), self.bias.to(dtype)
 
         def multiply(features: Tensor) -> Tensor:
-            return F.linear(features.flatten(1), weight, bias).view(shape)
+            return torch.addmm(bias, features.flatten(1), weight).view(shape)
 
         return Step(multiply, (self.input,), {}, [self.output])
 
