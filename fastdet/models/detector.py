@@ -15,6 +15,7 @@ from fastdet.models.backbone import Backbone
 from fastdet.pixel_format import DEFAULT_PIXEL_FORMAT
 
 DEFAULT_MIN_SCORE = 0.5
+DEFAULT_IOU_THRESHOLD = 0.45
 DEFAULT_MAX_DETECTIONS = 200
 
 
@@ -31,6 +32,7 @@ class Detector(nn.Module, ABC):
     Attributes:
         input_size: the side of the square images that `forward` takes, or else their width and height.
         min_score: the threshold that prediction uses by default. Training sets it to the best on validation images.
+        iou_threshold: the overlap above which NMS drops a box by default. The training recipe sets it.
         max_detections: the default cap per image. Training raises it for crowded images.
         pixel_format: how 16-bit images are brought to 0..255. Training measures their range.
     """
@@ -56,6 +58,7 @@ class Detector(nn.Module, ABC):
         if not all(map(math.isfinite, [*normalization[0], *normalization[1]])) or 0 in normalization[1]:
             raise FastdetError(f"The mean and std must be finite, and the std not 0: got {self.normalization}")
         self.min_score = DEFAULT_MIN_SCORE
+        self.iou_threshold = DEFAULT_IOU_THRESHOLD
         self.max_detections = DEFAULT_MAX_DETECTIONS
         self.pixel_format = DEFAULT_PIXEL_FORMAT
         self._input_dtype = torch.float32
@@ -161,7 +164,7 @@ class Detector(nn.Module, ABC):
         """A copy that predicts `classes`. Those that this model knows, by name, keep their weights."""
         copy = self.from_config(self.config(), classes, self.normalization)
         copy.min_score, copy.max_detections, copy.pixel_format = self.min_score, self.max_detections, self.pixel_format
-        copy.framing = self.framing
+        copy.framing, copy.iou_threshold = self.framing, self.iou_threshold
         copy.start_at_background()
         self._copy_weights_to(copy)
         return copy

@@ -13,7 +13,14 @@ from torch import Tensor, nn
 from fastdet.errors import FastdetError
 from fastdet.framing import DEFAULT_OVERLAP, Framing
 from fastdet.models.allocation import WeightLimitExceeded, weight_limit
-from fastdet.models.detector import DEFAULT_MAX_DETECTIONS, DEFAULT_MIN_SCORE, Detector, Normalization, unwrap
+from fastdet.models.detector import (
+    DEFAULT_IOU_THRESHOLD,
+    DEFAULT_MAX_DETECTIONS,
+    DEFAULT_MIN_SCORE,
+    Detector,
+    Normalization,
+    unwrap,
+)
 from fastdet.models.foreign import import_ssd
 from fastdet.models.priors import PriorLayout
 from fastdet.models.ssd import SSD300
@@ -99,7 +106,11 @@ def describe(model: Detector) -> dict[str, Any]:
         "config": model.config(),
         "classes": model.classes,
         "preprocessing": preprocessing | pixels,
-        "postprocessing": {"min_score": model.min_score, "max_detections": model.max_detections},
+        "postprocessing": {
+            "min_score": model.min_score,
+            "iou_threshold": model.iou_threshold,
+            "max_detections": model.max_detections,
+        },
     }
 
 
@@ -127,7 +138,11 @@ def _from_format_1(description: Mapping[str, Any]) -> dict[str, Any]:
     return {
         **description,
         "preprocessing": description["preprocessing"] | pixels,
-        "postprocessing": {"min_score": DEFAULT_MIN_SCORE, "max_detections": DEFAULT_MAX_DETECTIONS},
+        "postprocessing": {
+            "min_score": DEFAULT_MIN_SCORE,
+            "iou_threshold": DEFAULT_IOU_THRESHOLD,
+            "max_detections": DEFAULT_MAX_DETECTIONS,
+        },
     }
 
 
@@ -136,11 +151,12 @@ def _build(description: Mapping[str, Any]) -> Detector:
     if config.get("input_size", preprocessing["size"]) != preprocessing["size"]:
         raise ValueError(f"its header gives two image sizes, {config['input_size']} and {preprocessing['size']}")
     min_score, max_detections = postprocessing["min_score"], operator.index(postprocessing["max_detections"])
-    if not (0 <= min_score <= 1 and 1 <= max_detections <= MAX_DETECTIONS_LIMIT):
+    iou_threshold = postprocessing["iou_threshold"]
+    if not (0 <= min_score <= 1 and 0 <= iou_threshold <= 1 and 1 <= max_detections <= MAX_DETECTIONS_LIMIT):
         raise ValueError(f"its header has impossible thresholds: {postprocessing}")
     normalization = Normalization(preprocessing["mean"], preprocessing["std"])
     model = ARCHITECTURES[description["architecture"]].from_config(config, description["classes"], normalization)
-    model.min_score, model.max_detections = min_score, max_detections
+    model.min_score, model.iou_threshold, model.max_detections = min_score, iou_threshold, max_detections
     tiles = preprocessing.get("tile"), preprocessing.get("tile_overlap", DEFAULT_OVERLAP)
     model.framing = Framing(preprocessing["size"], preprocessing["resize"] == "letterbox", *tiles)
     model.pixel_format = PixelFormat(preprocessing["pixel_range"], preprocessing["fourth_band_is_alpha"])

@@ -38,6 +38,7 @@ _PAPER_BASE: dict[str, Any] = {
     "clip_norm": 0.0,
     "localization_weight": 1.0,
     "freeze": 0,
+    "iou_threshold": 0.45,
     "average": False,
     "fit_priors": False,
     "background_start": False,
@@ -101,6 +102,7 @@ def _default_recipe(
         "localization_weight": 0.4 if settings.model == "yolov1" else 1.0,  # YOLO's loss has a factor of 5 already
         "augmentation": "gentle" if is_short else "ssd",
         "freeze": 4 if pretrained is not None and is_short else 0,
+        "iou_threshold": 0.6,
         "average": True,
         "fit_priors": True,
         "background_start": True,

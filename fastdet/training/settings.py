@@ -123,6 +123,7 @@ class Settings:
         "Recipe", "How images are varied. custom stands for a function given in Python."
     )
     freeze: int | None = _setting("Recipe", "Fix the backbone's layers up to this stride; 0 trains all.", low=0)
+    iou_threshold: float | None = _setting("Recipe", "NMS's threshold, in validation and prediction.", low=0, high=1)
     average: bool | None = _setting("Recipe", "Validate and save a moving average of the weights.")
     fit_priors: bool | None = _setting("Recipe", "Shrink a new ssd300's priors to suit the set's small objects.")
     background_start: bool | None = _setting("Recipe", "Start a new model's outputs at 'no object'.")

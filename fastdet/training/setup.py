@@ -101,6 +101,7 @@ def _new_model(settings: Settings, data: RunData, group: ProcessGroup) -> tuple[
         fit_priors(model, train)
     if settings.background_start and not is_detector:
         model.start_at_background()
+    model.iou_threshold = settings.iou_threshold or 0.0
     measured = evenly_spread(train, _MEASURED_IMAGES)
     model.pixel_format = PixelFormat(measure_pixel_range(str(record.path) for record in measured))
     model.max_detections = max_detections_for(train, data.val)

@@ -32,6 +32,7 @@ class Validator:
         self, split: Split, model: Detector, batch_size: int, workers: int, group: ProcessGroup, reporter: Reporter
     ) -> None:
         self.split, self._group, self._framing = split, group, model.framing
+        self._merging = Merging(model.iou_threshold)
         self.bad_images = BadImages("validation", len(split), group, reporter)
         self._own = range(group.rank, len(split), group.world_size)
         dataset = DetectionDataset(split, model.framing, pixel_format=model.pixel_format)
@@ -61,7 +62,7 @@ class Validator:
             count = model.loss_count(boxes, labels)
             loss = model.loss(outputs, boxes, labels, localization_weight=localization_weight)
             weighted_losses.append(torch.stack([loss * count.clamp(min=1), count.float()]))
-            found.append(model.detect(outputs, max_detections=model.max_detections))
+            found.append(model.detect(outputs, iou_threshold=model.iou_threshold, max_detections=model.max_detections))
         model.train(was_training)
         if any(group.max(stop.signal)):
             return None
@@ -79,18 +80,19 @@ class Validator:
         for position in self._own:
             if position not in self._batches.failures:
                 size = int(self.split.widths[position]), int(self.split.heights[position])
-                own[position] = merge([place(next(rows), tile, size) for tile in self._framing.tiles(*size)], Merging())
+                parts = [place(next(rows), tile, size) for tile in self._framing.tiles(*size)]
+                own[position] = merge(parts, self._merging)
         # Each process fills its own rows of a table of zeros, and the tables are summed.
         counts = torch.zeros(len(self.split), dtype=torch.int64)
         counts[list(own)] = torch.tensor([len(part["scores"]) for part in own.values()], dtype=torch.int64)
         lengths = self._group.sum(counts).tolist()
         table = torch.zeros(sum(lengths), 6)
-        parts = torch.split(table, lengths)
+        by_image = torch.split(table, lengths)
         for position, part in own.items():
-            parts[position].copy_(torch.column_stack([part["boxes"], part["scores"], part["labels"]]))
+            by_image[position].copy_(torch.column_stack([part["boxes"], part["scores"], part["labels"]]))
         self._group.sum(table)
         return {
             position: {"boxes": part[:, :4], "scores": part[:, 4], "labels": part[:, 5].long()}
-            for position, part in enumerate(parts)
+            for position, part in enumerate(by_image)
             if position not in self.bad_images.messages
         }
