@@ -73,6 +73,6 @@ def test_an_object_of_any_size_and_place_is_found_once(size, tile, overlap, seed
         boxes = ((truths + rng.uniform(-0.5, 0.5, (40, 4)) - np.tile(start, 2)) / np.tile(end - start, 2)).clip(0, 1)
         seen = np.flatnonzero((boxes[:, 2:] > boxes[:, :2]).all(axis=1))
         parts.append(place({"boxes": boxes[seen], "scores": rng.random(len(seen)), "labels": seen}, own, size))
-    found = merge(parts, Merging())
+    found = merge(parts, Merging(0.45))
     assert sorted(found["labels"].tolist()) == list(range(40))
     np.testing.assert_allclose(found["boxes"], truths[found["labels"]], atol=0.51)

@@ -209,10 +209,10 @@ def predict(
         files = [f"\n  {file}" for file in report.capped]
         if len(files) > _MAX_CAPPED_LINES:
             files[_MAX_CAPPED_LINES:] = [f"\n  and {len(files) - _MAX_CAPPED_LINES:,} more"]
-        advice = "so objects may be missing; raise --max-detections"
-        print(
-            f"These hit the cap of {predictor.max_detections:,} detections, {advice}:{''.join(files)}", file=sys.stderr
-        )
+        cap, advice = f"{predictor.max_detections:,} detections", "raise --max-detections"
+        if predictor.caps_each_tile:
+            cap, advice = f"{cap} in a tile", "give --max-detections, with room for a whole image"
+        print(f"These hit the cap of {cap}, so objects may be missing; {advice}:{''.join(files)}", file=sys.stderr)
     done = [counted(report.images, "image")] if report.images or not report.frames else []
     if report.frames:
         done.append(f"{counted(sum(report.frames.values()), 'frame')} of {counted(len(report.frames), 'file')}")

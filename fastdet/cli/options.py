@@ -16,10 +16,10 @@ Overwrite = Annotated[bool, Option("--overwrite", help="Replace output files tha
 
 MinScore = Annotated[float, Option(help="Keep detections that score above this.")]
 IouThreshold = Annotated[
-    float | None, Option(help="NMS drops a box that overlaps a better one of its class by more. Default: 0.45.")
+    float | None, Option(help="NMS drops a box that overlaps a better one of its class by more. Default: the model's.")
 ]
 MaxDetections = Annotated[
-    int | None, Option(help="The most detections for one image. Default: 200, or more for crowded data.")
+    int | None, Option(help="The most detections for one image. Default: the model's, which is for each tile.")
 ]
 Classes = Annotated[list[str] | None, Option(metavar="NAME,NAME", help="Detect only these classes.")]
 ClassAgnostic = Annotated[bool | None, Option(help="NMS keeps one box for an object, whatever its classes.")]

@@ -43,13 +43,26 @@ def evaluate(
 ) -> Scores:
     """Scores the model of a run folder, model file or exported file on one split of the data set at `data`.
 
-    Where training had to hold out images to validate on, `val` means those. `coco_results` names a file
-    for the detections in COCO's format, with the set's own ids. By default `max_detections` has room for the most
-    crowded image. `format` is as in `read_dataset`, and `options` are those of `Predictor`. An image that cannot be
-    read is an error.
+    Args:
+        run: a run folder, a model file or an exported ONNX file.
+        data: a data set in any layout. Its classes are matched to the model's by name.
+        split: the split to score. Where training had to hold out images to validate on, `val` means those, also after
+            the set has grown or shrunk. A `data` that is itself a `val` or `test` folder is scored whole.
+        format: as in `read_dataset`. Default: the one that the model was trained on.
+        min_score: only detections that score above it count.
+        max_detections: the most for one image. Default: twice the objects of the most crowded image, and at least the
+            model's cap; with tiles, that many for each tile.
+        coco_results: a file for the detections in COCO's results format, with the set's own ids. It never replaces
+            labels.
+        threshold: the score above which a detection counts for precision, recall, F1 and the report. Default: the one
+            above which the model predicts. It is at least `min_score`.
+        report: a folder for `index.html`, a page of the model's mistakes.
+        overwrite: replace an earlier report.
+        **options: those of `Predictor`.
 
-    Precision, recall and F1 are at `threshold`, by default the score above which the model predicts. `report` names a
-    folder for a page of the model's mistakes, which replaces an earlier one only with `overwrite`.
+    Raises:
+        FastdetError: if an image cannot be read, or an object is of a class that the model lacks. Objects of the
+            classes that training left out are dropped instead.
 
     Example:
         print(fastdet.evaluate("runs/voc", "VOCdevkit", "test").ap50)
@@ -62,7 +75,7 @@ def evaluate(
     predictor = Predictor(run, min_score=min_score, max_detections=max_detections, **options)
     notes = notes_of(run)
     images = choose_split(read_as_in_training(data, format, notes, predictor.classes), split, notes.get("held_out", []))
-    truths = images.with_classes(predictor.classes)
+    truths = as_learnt(images, notes, predictor.classes)
     if truths.ignore.all():
         raise FastdetError(f"The {split} split of {data} has no objects to score")
 
@@ -83,6 +96,11 @@ def evaluate(
         )
         write_page(page, subject, scores, found, wanted)
     return scores
+
+
+def as_learnt(images: Split, notes: dict[str, Any], classes: list[str]) -> Split:
+    """With the model's labels, and without the objects that its training took for background."""
+    return images.without_classes(notes.get("background_classes", [])).with_classes(classes)
 
 
 def predict_split(predictor: Predictor, truths: Split, *, make_room: bool) -> list[Prediction]:

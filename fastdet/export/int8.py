@@ -12,7 +12,7 @@ from fastdet.data import Record, Split, View, read_image
 from fastdet.data.images.decoding import Pixels
 from fastdet.errors import FastdetError
 from fastdet.evaluation import Scores, score_detections
-from fastdet.evaluation.runs import choose_split, predict_split, read_as_in_training
+from fastdet.evaluation.runs import as_learnt, choose_split, predict_split, read_as_in_training
 from fastdet.export.bias_correction import BiasCorrection
 from fastdet.framing import Framing, Window
 from fastdet.prediction import Predictor
@@ -60,14 +60,16 @@ class Calibration:
     @classmethod
     def of(cls, data: str | os.PathLike[str], format: str | None, metadata: Metadata) -> Self:
         dataset = read_as_in_training(data, format, metadata.notes, metadata.classes)
-        pictures = _choose_pictures(dataset.for_training()[0], metadata)
+        training = dataset.for_training()[0].without_classes(metadata.notes.get("background_classes", []))
+        pictures = _choose_pictures(training, metadata)
         if len(pictures) < MIN_INPUTS:
             unit = "tile" if metadata.framing.tile else "image"
             raise FastdetError(
                 f"Calibrating needs at least {MIN_INPUTS} training {unit}s with objects, and {data} has "
                 f"{counted(len(pictures), unit)}"
             )
-        validation = choose_split(dataset, "val", metadata.notes.get("held_out", [])).with_classes(metadata.classes)
+        validation = choose_split(dataset, "val", metadata.notes.get("held_out", []))
+        validation = as_learnt(validation, metadata.notes, metadata.classes)
         if validation.ignore.all():
             raise FastdetError(f"The validation images of {data} have no objects to score")
         for index in np.flatnonzero(validation.widths == 0).tolist():

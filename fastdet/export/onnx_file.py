@@ -21,7 +21,7 @@ from fastdet.models import Detector
 from fastdet.models.model_file import read_notes
 from fastdet.prediction.onnx_format import CANDIDATES, INPUT, OUTPUTS, Metadata, is_onnx, require, write_exported
 from fastdet.prediction.postprocess import clip_to_image
-from fastdet.prediction.selection import DEFAULT_IOU_THRESHOLD, Selection, labels_of
+from fastdet.prediction.selection import Selection, labels_of
 from fastdet.prediction.torch_engine import own_copy
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 _OPSET = 18
 _MAX_FILE_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the graph
-_NOTES_FOR_EVAL = ("seed", "train_split", "format", "held_out")
+_NOTES_FOR_EVAL = ("seed", "train_split", "format", "held_out", "background_classes")
 
 
 class _PixelsToBoxes(nn.Module):
@@ -62,15 +62,23 @@ def export_onnx(
 
     In: `images`, uint8 RGB `[B,H,W,3]` at the model's size, for any B. Out, as in `fastdet.ops.Detections`: `boxes`
     `[B,K,4]` (clipped, in 0..1), `scores` and `labels` `[B,K]`, and `counts` `[B]`, with K = `max_detections`, by
-    default the model's. The options up to `tile_overlap` are those of `Predictor`.
+    default the model's. The options from `iou_threshold` to `tile_overlap` are those of `Predictor`. The graph sees
+    one input at a time, so the tiles are only noted in the metadata, and K counts per tile.
 
     Args:
+        model: a detector, a run folder or a model file.
+        out: the file to write, whose name must end in `.onnx`.
+        min_score: the graph gives only detections that score above it.
         int8: quantise the network, which otherwise stays in float32.
         data: for `int8`, a data set. Its training images calibrate, and its validation images are scored.
         format: as in `read_dataset`.
 
     Returns:
         With `int8`, the AP before and after.
+
+    Raises:
+        FastdetError: before the export, if a package is missing, or `data` has under 16 training images or tiles
+            with objects.
     """
     if Path(out).suffix.lower() != ".onnx":
         raise FastdetError(f"The exported file's name must end in .onnx, got {out}")
@@ -86,7 +94,7 @@ def export_onnx(
     if sum(weight.nbytes for weight in detector.parameters()) > _MAX_FILE_BYTES:
         raise FastdetError("The model's weights exceed the 2 GB that one ONNX file can hold")
     limit = detector.max_detections if max_detections is None else max_detections
-    iou_threshold = DEFAULT_IOU_THRESHOLD if iou_threshold is None else iou_threshold
+    iou_threshold = detector.iou_threshold if iou_threshold is None else iou_threshold
     labels = None if classes is None else labels_of(classes, detector.classes)
     notes = {} if isinstance(model, nn.Module) else read_notes(model)
     metadata = Metadata(

@@ -18,7 +18,7 @@ Arrays = dict[str, NDArray[Any]]  # the same
 class Merging(NamedTuple):
     """The NMS between tiles, which should be that within them."""
 
-    iou_threshold: float = 0.45
+    iou_threshold: float
     class_agnostic: bool = False
 
 

@@ -40,7 +40,7 @@ class Metadata:
     framing: Framing
     selection: Selection  # what the graph's own NMS does
     precision: Literal["float32", "int8"] = "float32"
-    notes: dict[str, Any] = field(default_factory=dict)  # how training chose the validation images
+    notes: dict[str, Any] = field(default_factory=dict)  # how training chose its images and classes
     format_version: int = FORMAT_VERSION
 
     @property

@@ -33,7 +33,7 @@ class Prediction:
     size: tuple[int, int]  # the image's width and height
     path: Path | None  # None for an array
     frame: int | None  # in a video, an animation or a TIFF stack, from 0
-    capped: bool  # whether `max_detections` was reached, so that objects may be missing
+    capped: bool  # whether `max_detections` was reached, in the image or in a tile, so that objects may be missing
     best_score: float  # the highest of all, also if it is below `min_score`
 
     def __len__(self) -> int:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -28,15 +29,16 @@ class Predictor:
         model: a detector, wrapped or not, which is copied, or the path of a run folder, a model file or an
             exported ONNX file. The options of the export are then the defaults.
         min_score: only detections that score above it are returned. Default: the model's, from its validation.
-        iou_threshold: the overlap above which NMS drops the weaker of two boxes of a class. Default: 0.45.
-        max_detections: the most boxes for one image. Default: the model's.
+        iou_threshold: the overlap above which NMS drops the weaker of two boxes of a class. Default: the model's.
+        max_detections: the most boxes for one image. Default: the model's cap, which with tiles is for each tile.
         classes: the names of the only classes to detect. Labels stay positions among all the model's `classes`.
         class_agnostic: NMS drops the weaker of two overlapping boxes whatever their classes. Default: False.
         tile: the size of a tile in the image's pixels, as 512 or "640x384", or 0 for none. Default: the model's.
         tile_overlap: the least share of a tile's side that its neighbour shows too. Default: the model's.
         device: "auto" takes the GPU if there is one.
         precision: "float32", "bfloat16" or "float16"; "auto" takes a half where the hardware has one.
-        batch_size: images per step; by default it suits the device.
+            A half shifts scores slightly.
+        batch_size: images or tiles per step. Default: 8 on a CPU, 16 on a GPU, and 64 on one with 16 GB or more.
     """
 
     def __init__(
@@ -66,6 +68,7 @@ class Predictor:
         self.min_score = defaults.min_score if min_score is None else min_score
         self.iou_threshold = defaults.iou_threshold if iou_threshold is None else iou_threshold
         self.max_detections = defaults.max_detections if max_detections is None else max_detections
+        self.caps_each_tile = self.framing.tile is not None and max_detections is None
         self.class_agnostic = defaults.class_agnostic if class_agnostic is None else class_agnostic
         self._labels = defaults.labels if classes is None else labels_of(classes, self.classes)
         self._selection()
@@ -87,9 +90,10 @@ class Predictor:
         self, source: Source | Iterable[Source], on_error: ErrorHandler = raise_error
     ) -> Generator[tuple[Frame, Prediction]]:
         """As `stream`, with each prediction's frame, whose `read()` gives the RGB pixels to draw on."""
+        selection = self._selection()
         results = detect_frames(
             frames_of(source, self.pixel_format, on_error),
-            partial(self._engine.detect, selection=self._selection()),
+            partial(self._engine.detect, selection=selection),
             framing=self.framing,
             merging=Merging(self.iou_threshold, self.class_agnostic),
             batch_size=self.batch_size,
@@ -102,13 +106,20 @@ class Predictor:
                 if best_score < 0:
                     advice = "" if self.dtype != torch.float16 else f"; give {option_name('precision')} float32"
                     raise FastdetError(f"The model's outputs for {frame.path or 'an image'} are not finite{advice}")
+                capped = most_in_a_tile == selection.max_detections
+                if not self.caps_each_tile and len(found["scores"]) >= self.max_detections:
+                    capped, found = True, {name: own[: self.max_detections].clone() for name, own in found.items()}
                 names = [self.classes[label] for label in found["labels"].tolist()]
                 fields: dict[str, Any] = {**found, "size": size, "path": frame.path, "frame": frame.number}
-                capped = most_in_a_tile == self.max_detections
                 yield frame, Prediction(**fields, names=names, capped=capped, best_score=best_score)
 
     def _selection(self) -> Selection:
-        return Selection(self.min_score, self.iou_threshold, self.max_detections, self._labels, self.class_agnostic)
+        """For one input of the model."""
+        own = Selection(self.min_score, self.iou_threshold, self.max_detections, self._labels, self.class_agnostic)
+        if self.framing.tile is None:
+            return own
+        # A tile's best boxes may all be its neighbours' to report, so a small cap must wait for the merging.
+        return replace(own, max_detections=max(own.max_detections, self._engine.defaults.max_detections))
 
 
 def load(path: str | os.PathLike[str], **options: Any) -> Predictor:

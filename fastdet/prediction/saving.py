@@ -78,10 +78,17 @@ def predict_files(
 ) -> PredictionReport:
     """Writes `detections.json` and a picture or video with boxes for each image or video in `paths` into `out`.
 
-    An unreadable file is listed in the report, and the rest are done. Inputs are never written over, and other files
-    only with `overwrite`. `coco` adds `coco_results.json`, with file and class names for ids; `ids_from` adds it with
-    the ids of that data set, which is read in `format` if it has several. `labels` adds the folder `prelabels`, a
-    data set in that format for a person to correct, which is never replaced.
+    Args:
+        predictor: as `fastdet.load` gives.
+        paths: images, videos or folders of them. An unreadable file is listed in the report, and the rest are done.
+        out: the folder for the results.
+        pictures: draw the boxes.
+        captions: write names and scores where they hide no object.
+        labels: add the folder `prelabels`, a data set in this format for a person to correct. It is never replaced.
+        coco: add `coco_results.json`, with file and class names for ids.
+        ids_from: add that file with the image and category ids of this data set.
+        format: as in `read_dataset`, for `ids_from`.
+        overwrite: replace earlier results. Inputs are never written over.
     """
     out = Path(out)
     inputs = find_inputs(map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths))

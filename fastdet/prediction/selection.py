@@ -12,7 +12,6 @@ from fastdet.data.class_names import match_classes
 from fastdet.errors import FastdetError, option_name
 from fastdet.prediction.postprocess import detection_options
 
-DEFAULT_IOU_THRESHOLD = 0.45
 _MAX_LISTED_CLASSES = 30
 
 

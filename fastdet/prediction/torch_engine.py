@@ -17,7 +17,7 @@ from fastdet.models.tensor_files import check_finite
 from fastdet.ops import Detections
 from fastdet.prediction.fusion import FusedNetwork, can_fuse
 from fastdet.prediction.recording import NotRecordable
-from fastdet.prediction.selection import DEFAULT_IOU_THRESHOLD, Selection
+from fastdet.prediction.selection import Selection
 
 # A CPU gains little from larger batches. A large GPU needs them, and has room for their gigabytes of activations.
 CPU_BATCH, _SMALL_GPU_BATCH, _LARGE_GPU_BATCH = 8, 16, 64
@@ -40,7 +40,7 @@ class TorchEngine:
         self._model = own_copy(model).eval().float().requires_grad_(False).to(self.device)
         self.classes, self.framing = list(self._model.classes), self._model.framing
         self.pixel_format = self._model.pixel_format
-        self.defaults = Selection(self._model.min_score, DEFAULT_IOU_THRESHOLD, self._model.max_detections)
+        self.defaults = Selection(self._model.min_score, self._model.iou_threshold, self._model.max_detections)
         self._network = self._prepare_network()
 
     def detect(self, images: Tensor, selection: Selection) -> tuple[Detections, Tensor]:

@@ -56,6 +56,15 @@ def test_objects_of_a_class_that_the_model_lacks_are_an_error(run, tmp_path):
         fastdet.evaluate(run, tmp_path / "data")
 
 
+def test_the_classes_that_training_left_out_are_background(tmp_path):
+    model = colour_detector().with_classes(["red"]).eval()
+    save_model(model, tmp_path / "model.safetensors", {"background_classes": ["green"]})
+    data = save_coco_split(tmp_path / "val", 3)
+    scores = fastdet.evaluate(tmp_path, data, coco_results=tmp_path / "results.json", report=tmp_path / "report")
+    assert (list(scores.per_class), scores.ap, scores.recall) == (["red"], pytest.approx(1), 1)
+    assert {row["category_id"] for row in json.loads((tmp_path / "results.json").read_text())} == {17}
+
+
 def test_the_table_and_plot_name_their_protocol_and_keep_class_names_as_text(tmp_path):
     image, name = {"boxes": [[0, 0, 9, 9]], "scores": [0.9], "labels": [0]}, r"_$\bad{$"
     scores = score_detections([image], [image], [name])

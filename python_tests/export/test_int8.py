@@ -58,6 +58,13 @@ def test_an_int8_file_is_standard_keeps_the_ap_and_cannot_overflow_without_vnni(
     np.testing.assert_allclose(found[0].boxes, [[40, 40, 80, 60]], atol=1)
 
 
+def test_a_model_of_some_classes_is_calibrated_and_scored_without_the_others(tmp_path):
+    model, data = colour_detector().with_classes(["red"]).eval(), data_set(tmp_path / "data", 16)
+    save_model(model, tmp_path / "model.safetensors", {"background_classes": ["Green"]})
+    report = fastdet.export_onnx(tmp_path, tmp_path / "a.onnx", int8=True, data=data)
+    assert [report.before.ap, fastdet.evaluate(tmp_path / "a.onnx", data).ap] == pytest.approx([1, 1])
+
+
 @pytest.mark.parametrize(("aps", "kept"), [([0.6, 0.5, 0.598], 0.598), ([0.6, 0.55, 0.4], 0.55)])
 def test_layers_stay_in_float32_only_if_that_saves_ap(tmp_path, monkeypatch, aps, kept):
     scores = iter(SimpleNamespace(ap=ap, ap50=ap) for ap in aps)

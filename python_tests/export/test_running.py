@@ -27,7 +27,7 @@ def folder(tmp_path_factory):
     """A run with nothing at its default, and its export."""
     folder, model = tmp_path_factory.mktemp("run"), colour_detector()
     model.min_score, model.max_detections, model.pixel_format = 0.25, 50, PixelFormat((0, 1020))
-    model.framing = replace(model.framing, tile=(160, 80))
+    model.framing, model.iou_threshold = replace(model.framing, tile=(160, 80)), 0.7
     save_model(model, folder / "model.safetensors", {"seed": 3, "trained_on": ["private"]})
     fastdet.export_onnx(folder, folder / "model.onnx")
     return folder
@@ -77,6 +77,10 @@ def test_the_exports_options_are_in_the_graph_and_are_the_defaults(folder, tmp_p
     assert (counts[0], labels[0, 0], scores[0, 0]) == (1, 1, pytest.approx(0.6, abs=1e-3))
     assert fastdet.load(file, tile=0)(image).names == ["green"]
     assert fastdet.load(file, tile=0, classes="red,green")(image).names == ["red", "red"]
+
+
+def test_the_models_nms_threshold_is_the_default(folder):
+    assert fastdet.load(folder).iou_threshold == fastdet.load(folder / "model.onnx").iou_threshold == 0.7
 
 
 def test_eval_scores_a_file_and_knows_how_the_run_divided_its_images(folder, tmp_path, capsys):
