@@ -203,7 +203,18 @@ class Kernels(dict[tuple[str | None, torch.device], Kernel | None]):
 
 @contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Run this thread's operators, and their gradients, on one backend. Raises if that backend cannot run."""
+    """Within a `with` block, run this thread's operators on one backend.
+
+    The gradients of eager calls made in the block use it too. The environment variable `FASTDET_BACKEND` forces a
+    backend for the whole process. A forced backend never falls back: an operator that it cannot run raises.
+
+    Args:
+        name: `cpu`, `cuda`, `triton` or `reference`.
+
+    Raises:
+        ValueError: If no backend has this name.
+        RuntimeError: If the backend cannot run here. The message gives the cause and the cure.
+    """
     _require(name)
     token = forced_backend.set(name)
     try:

@@ -38,6 +38,9 @@ def read_dataset(
             of 0 and no boxes, and loading one raises.
         known_classes: A model's. Those that differ only in case stay apart, as if the set declared them.
 
+    Returns:
+        The classes, the splits and the problems that were not fatal.
+
     Raises:
         DatasetError: Lists every broken file with its cause.
     """

@@ -25,12 +25,12 @@ class Record:
     path: Path
     width: int
     height: int
-    boxes: NDArray[np.float32]  # [n, 4] corners: x1, y1, x2, y2
-    labels: NDArray[np.int64]  # [n] positions in the split's classes
-    ignore: NDArray[np.bool_]  # [n] difficult or crowd: left out of training, neither hit nor miss in evaluation
-    crowd: NDArray[np.bool_]  # [n]
-    area: NDArray[np.float32]  # [n] COCO's own figure where there is one, else the box's
-    image_id: int | str  # COCO's own id where there is one, else a number from 1 that is unique in the data set
+    boxes: NDArray[np.float32]  #: `[n,4]`, as `x1, y1, x2, y2`.
+    labels: NDArray[np.int64]  #: `[n]`, positions in the split's classes.
+    ignore: NDArray[np.bool_]  #: `[n]`. Difficult or crowd, so not trained on, and neither hit nor miss in evaluation.
+    crowd: NDArray[np.bool_]  #: `[n]`.
+    area: NDArray[np.float32]  #: `[n]`. COCO's own figure where there is one, else the box's.
+    image_id: int | str  #: COCO's own id where there is one, else a number from 1 that is unique in the data set.
 
 
 def _gather_runs(offsets: NDArray[np.int64], runs: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
@@ -63,10 +63,15 @@ class PackedStrings:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Split(Sequence[Record]):
-    """A sequence of records. The columns hold all objects at once; image `i` owns `offsets[i]:offsets[i + 1]`."""
+    """Labelled images, as a sequence of `Record`.
+
+    The columns `boxes`, `labels`, `ignore`, `crowd` and `area` hold all objects at once, and image `i` owns
+    `offsets[i]:offsets[i + 1]`. Forked loader workers share these arrays. Spawned ones, as on macOS and Windows, each
+    receive a copy.
+    """
 
     classes: tuple[str, ...]
-    category_ids: tuple[int | str | None, ...] | None  # COCO's id per class; None for the other layouts
+    category_ids: tuple[int | str | None, ...] | None  #: COCO's id for each class, or None in other formats.
     paths: PackedStrings
     image_ids: PackedStrings  # as JSON, since an id is a number or a string
     widths: NDArray[np.int64]
@@ -130,7 +135,11 @@ class Split(Sequence[Record]):
         )
 
     def with_classes(self, names: Sequence[str]) -> "Split":
-        """The same images, labelled by position in `names`. Raises if an object's class is not among them."""
+        """The same images, labelled by position in `names`.
+
+        Raises:
+            FastdetError: If an object's class is not among them.
+        """
         new_labels = [-1 if label is None else label for label in match_classes(self.classes, names)]
         labels = np.array(new_labels, dtype=np.int64)[self.labels]
         if unknown := [self.classes[label] for label in np.unique(self.labels[labels < 0])]:

@@ -91,6 +91,7 @@ def linear_assignment(cost: Tensor, counts: Tensor | None = None) -> Tensor:
 
     Every backend picks the same one among equally cheap pairings. The columns, or the rows if they are fewer, join in
     order, each by the cheapest chain of swaps in float64. Ties go to a free partner, and then to the lower index.
+    SciPy may pick another pairing of the same cost.
 
     Args:
         cost: `[B,N,M]`.
@@ -125,18 +126,21 @@ def match_queries(
 
     It is `linear_assignment` of `class_weight * class cost + l1_weight * L1 - giou_weight * GIoU`, for each image and
     each index of the leading dimensions. L1 is summed over `cx, cy, w, h`, whatever the format. Every truth that is
-    not padding gets a query, unless there are too few. A pair whose cost is not finite is a last resort, so a diverged
-    network shows in the loss.
+    not padding gets a query, even an empty or inverted one, unless there are too few. A pair whose cost is not finite
+    is a last resort, so a diverged network shows in the loss.
+
+    Backends agree on the costs to rounding, so they may differ between matchings of nearly equal cost, as when a truth
+    is listed twice.
 
     Args:
         logits: `[...,B,Q,C]`. The leading dimensions are for decoder layers, or groups of queries.
         predicted: `[...,B,Q,4]`. The default weights suit an image that spans 0..1.
         boxes: `[B,G,4]`.
-        labels: int64 `[B,G]`, with -1 for padding. Any other label outside `0..C - 1` raises in eager mode on the CPU,
-            and elsewhere makes its truth's costs NaN.
+        labels: int64 `[B,G]`, with -1 for padding.
         fmt: Of both `predicted` and `boxes`. DETR's own are `"cxcywh"`.
-        class_cost: `"softmax"` is minus the probability of the truth's class, among all C columns. `"focal"`, with p
-            its sigmoid, is `(1 - alpha) p^gamma log(1 - p + 1e-8) - alpha (1 - p)^gamma log(p + 1e-8)`.
+        class_cost: `"softmax"` is minus the probability of the truth's class, among all C columns, so DETR's
+            column for "no object" stays in. `"focal"`, with p that class's sigmoid, is
+            `(1 - alpha) p^gamma log(1 - p + 1e-8) - alpha (1 - p)^gamma log(p + 1e-8)`.
         class_weight: At least 0, as are the other two weights. DETR has 1.
         l1_weight: Of the L1 distance.
         giou_weight: Of the generalized IoU.
@@ -145,6 +149,9 @@ def match_queries(
 
     Returns:
         int64 `[...,B,G]`: each truth's query, or -1.
+
+    Raises:
+        ValueError: For a label outside `-1..C - 1`, in eager mode on the CPU. Elsewhere its truth is a last resort.
 
     >>> predicted = torch.tensor([[[0.2, 0.2, 0.2, 0.2], [0.7, 0.7, 0.4, 0.4], [0.7, 0.7, 0.4, 0.4]]])
     >>> logits = torch.tensor([[[0.0, 0], [3, -3], [-3, 3]]])

@@ -10,7 +10,7 @@ from fastdet.ops.core.tracing import has_values
 def check_label_range(
     labels: Tensor, num_classes: int, name: str = "labels", lowest: int = -1, codes: str = "or -1 for padding"
 ) -> None:
-    """Raise for a bad label where that needs no wait for a device. Elsewhere the kernels turn their result NaN."""
+    """Raise for a bad label where that needs no wait for a device. Each operator says what happens elsewhere."""
     if not has_values(labels) or not labels.is_cpu or labels.numel() == 0:
         return
     extremes = labels.aminmax()

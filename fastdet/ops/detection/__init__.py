@@ -28,11 +28,11 @@ __all__ = ["Detections", "multiclass_nms", "ssd_detect"]
 class Detections(NamedTuple):
     """Each image's detections by falling score, padded to K = `max_detections` with 0, or -1 in labels and indices."""
 
-    boxes: Tensor  # [B,K,4]
-    scores: Tensor  # [B,K]
-    labels: Tensor  # [B,K]
-    indices: Tensor  # [B,K], the row of the input that each came from
-    counts: Tensor  # [B]
+    boxes: Tensor  #: `[B,K,4]`, as corners. They are not clipped to the image.
+    scores: Tensor  #: `[B,K]`.
+    labels: Tensor  #: int64 `[B,K]`.
+    indices: Tensor  #: int64 `[B,K]`, the row of the input that each came from.
+    counts: Tensor  #: int64 `[B]`, how many of an image's rows are detections.
 
     def to_dicts(self) -> list[dict[str, Tensor]]:
         """One dict of `boxes`, `scores` and `labels` per image, without padding, as torchvision's models return."""
@@ -152,13 +152,14 @@ def multiclass_nms(
     """Each image's best detections, after `nms` within each class.
 
     Views are read in place. For a YOLO head's `raw [B,4+C,N]`, pass `raw[:, :4].mT` and `raw[:, 4:].mT`.
+    A box that is not finite is never kept, but it does take a place under `top_k` and `max_candidates`.
 
     Args:
         boxes: `[B,N,4]`, or `[B,N,C,4]` with a box for each class.
         scores: `[B,N,C]`.
         score_threshold: Candidates are the row-class pairs that score strictly above it.
         iou_threshold: A candidate goes when its IoU with a kept one of its class is strictly above it.
-        top_k: Before NMS, cuts each class to its best candidates, which can lose objects in a crowd.
+        top_k: Before NMS, cuts each class to its best candidates. The SSD paper's 200 can lose objects in a crowd.
         max_detections: How many of the best are kept.
         class_agnostic: All classes suppress one another.
         max_candidates: Before `top_k`, cuts each image to its best candidates, whatever their classes.
@@ -196,7 +197,9 @@ def ssd_detect(
     max_detections: int = 200,
     class_agnostic: bool = False,
 ) -> Detections:
-    """Softmax, `decode_boxes` and `multiclass_nms` in one, with their options of the same names.
+    """SSD's detection (Liu et al. 2016, arXiv:1512.02325): softmax, `decode_boxes` and `multiclass_nms` in one.
+
+    The options are those of these two functions.
 
     Args:
         offsets: `[B,P,4]`.

@@ -74,6 +74,9 @@ def focal_loss(logits: Tensor, classes: Tensor, *, alpha: float = 0.25, gamma: f
     Returns:
         `[B]`, each image's sum.
 
+    Raises:
+        ValueError: For a class outside `-2..C - 1`, in eager mode on the CPU. Elsewhere the loss turns NaN.
+
     >>> focal_loss(torch.zeros(1, 3, 2), torch.tensor([[1, -1, -2]]), alpha=0.5, gamma=0)
     tensor([1.3863])
     """

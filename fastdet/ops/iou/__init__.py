@@ -141,17 +141,25 @@ def _rotated_iou(boxes1: Tensor, boxes2: Tensor) -> Tensor:
 def box_iou(boxes1: Tensor, boxes2: Tensor, fmt: str = "xyxy") -> Tensor:
     """The intersection over union of every pair of boxes.
 
-    It is 0, never NaN, for a box that is empty, inverted or not finite. For upright boxes it is differentiable twice.
-    For rotated ones it comes from the true shared area, and asking for its gradient raises.
+    It is `intersection / ((area1 + area2) - intersection)`, and 0, never NaN, for a box that is empty, inverted or not
+    finite. For upright boxes it is differentiable twice. In the gradient, boxes that only touch are apart, and equal
+    edges share theirs. The backward pass takes linear memory, except under `create_graph=True`, as in `torch.func`.
+
+    For rotated boxes it comes from the true shared area, computed in float64. It is right to 1e-4 for boxes up to 1e11
+    times as long as they are wide, and 0 for a box with a centre or side beyond 1e150.
 
     Args:
         boxes1: `[...,N,K]`. Integers count as float32.
         boxes2: `[...,M,K]`. The leading dimensions broadcast with those of `boxes1`.
         fmt: `xyxy`, `xywh` or `cxcywh` for upright boxes. For rotated ones `cxcywhr`, with any angle in degrees,
             anticlockwise; `xywhr`, which turns about its first corner; or `xyxyxyxy`, a rectangle's corners in order.
+            Other formats are first converted to `xyxy` or `cxcywhr` in the compute dtype.
 
     Returns:
-        `[...,N,M]`.
+        `[...,N,M]`, in 0..1.
+
+    Raises:
+        NotImplementedError: In the backward pass, for rotated boxes.
 
     >>> box_iou(torch.tensor([[0.0, 0, 2, 2]]), torch.tensor([[1.0, 0, 2, 2], [5, 5, 5, 5]]))
     tensor([[0.5000, 0.0000]])
@@ -184,8 +192,11 @@ def _box_iou_variant(boxes1: Tensor, boxes2: Tensor, kind: int, eps: float) -> T
 def generalized_box_iou(boxes1: Tensor, boxes2: Tensor) -> Tensor:
     """The GIoU of every pair of boxes (Rezatofighi et al. 2019, arXiv:1902.09630). Differentiable twice.
 
-    It is the IoU less the share of the hull, the smallest box around both, that neither covers. That share is 0 for a
-    hull without area. A box that is not finite gives NaN.
+    It is the IoU less the share of the hull, the smallest box around both, that neither covers.
+
+    Here and in the DIoU and CIoU, a quotient whose divisor is not above 0 counts as 0, so empty boxes give finite
+    values and gradients. An inverted box overlaps nothing, and its sides are negative in the penalty. A box that is not
+    finite gives NaN.
 
     Args:
         boxes1: `[...,N,4]`. Integers count as float32.

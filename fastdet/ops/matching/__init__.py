@@ -49,6 +49,9 @@ def pad_targets(list_of_boxes: Sequence[Tensor], list_of_labels: Sequence[Tensor
     Returns:
         `boxes [B,G,4]`, padded with 0, and `labels [B,G]`, padded with -1.
 
+    Raises:
+        ValueError: If the lists, or an image's boxes and labels, differ in length.
+
     >>> pad_targets([torch.ones(2, 4), torch.ones(0, 4)], [torch.tensor([3, 1]), torch.tensor([])])[1]
     tensor([[ 3,  1],
             [-1, -1]])

@@ -29,7 +29,8 @@ def mine_hard_negatives(loss: Tensor, positive: Tensor, ratio: float = 3) -> Ten
     Args:
         loss: `[B,P]`. NaN ranks highest, so a diverged network shows in the loss.
         positive: bool `[B,P]`.
-        ratio: An image gets `ratio * max(positives, 1)` negatives, rounded down, or all if it has fewer.
+        ratio: An image gets `ratio * max(positives, 1)` negatives, rounded down, or all if it has fewer. So an
+            image without objects still teaches.
 
     Returns:
         bool `[B,P]`.

@@ -26,6 +26,8 @@ _LOGIT_AXES = ("B", "P", "num_classes + 1")
 
 
 class MultiBoxTerms(NamedTuple):
+    """The scalars that `multibox_loss` returns. SSD's loss is their sum."""
+
     localization: Tensor
     confidence: Tensor
 
@@ -164,8 +166,11 @@ def multibox_loss(
         variances: As in `encode_boxes`.
 
     Returns:
-        `localization`, smooth L1 over the positives, and `confidence`, cross-entropy over positives and mined
+        `localization`, smooth L1 (beta 1) over the positives, and `confidence`, cross-entropy over positives and mined
         negatives. Each is summed and divided by `max(positives in the batch, 1)`.
+
+    Raises:
+        ValueError: For a label outside `-1..num_classes - 1`, in eager mode on the CPU. Elsewhere the loss turns NaN.
 
     >>> priors, boxes = torch.tensor([[5.0, 5, 10, 10]]), torch.tensor([[[0.0, 0, 10, 10]]])
     >>> multibox_loss(torch.ones(1, 1, 4), torch.zeros(1, 1, 2), priors, boxes, torch.tensor([[0]]))

@@ -61,7 +61,8 @@ def soft_nms(
 
     Again and again, the box with the highest current score is kept with that score, and every other score is multiplied
     by a weight for its IoU with that box. Ties go to the lower index. A row with a NaN score or a coordinate that is
-    not finite is never kept and affects no other.
+    not finite is never kept and affects no other. Scores that differ only by rounding may come in either order, which
+    changes how they lower each other.
 
     Args:
         boxes: `[N,4]`.

@@ -26,6 +26,8 @@ LEAST_SETTING, MOST_SETTING = 1e-30, 1e30
 
 
 class Assignment(NamedTuple):
+    """What `assign_task_aligned` returns."""
+
     matches: Tensor
     targets: Tensor
 
@@ -104,6 +106,9 @@ def assign_task_aligned(
     Ties go to the lower index. A candidate whose box is not finite, or whose score is not in 0..1, has the metric NaN.
     That ranks highest and turns its truth's targets NaN, so a diverged network shows. The results are constants.
 
+    The defaults are those of Ultralytics 8.4.190, and its earlier rules are `min_side=0` and `enlarge_below=8`. It may
+    also pick candidates whose `t` is 0, as its ties fall.
+
     Args:
         scores: Probabilities, `[B,A,num_classes]`. Pass a channels-first output as `output.mT`; it is not copied.
         predicted: Each point's box, `[B,A,4]`.
@@ -120,8 +125,11 @@ def assign_task_aligned(
         eps: Shrinks the targets of a truth whose best metric is below it.
 
     Returns:
-        `matches`, int64 `[B,A]`: the column of each point's truth, or -1. `targets`, `[B,A]`: the score that the point
-        should give that truth's class, or 0.
+        `matches`, int64 `[B,A]`, is the column of each point's truth, or -1. `targets`, `[B,A]`, is the score that the
+        point should give that truth's class, or 0.
+
+    Raises:
+        ValueError: For a label outside `-1..num_classes - 1`, in eager mode on the CPU. Elsewhere its targets turn NaN.
 
     >>> points, scores = torch.tensor([[4.0, 4], [12, 4], [36, 4]]), torch.full((1, 3, 1), 0.5)
     >>> predicted = torch.tensor([[[0.0, 0, 20, 20], [1, 1, 19, 19], [0, 0, 20, 20]]])

@@ -24,6 +24,8 @@ from fastdet.ops.task_aligned.assignment import FAMILY, LEAST_SETTING, MOST_SETT
 
 
 class TaskAlignedTerms(NamedTuple):
+    """The scalars that `task_aligned_loss` returns, not yet weighted."""
+
     box: Tensor
     classification: Tensor
     distance: Tensor
@@ -190,7 +192,8 @@ def task_aligned_loss(
     output itself. `assign_task_aligned` (Feng et al. 2021, arXiv:2108.07755) gets those boxes and the sigmoid scores.
 
     Gradients reach `distances` and `logits` only. The targets, and the alpha of CIoU, are constants. Pass
-    channels-first outputs as `output.mT`: they are not copied.
+    channels-first outputs as `output.mT`: they are not copied. The defaults give the values and gradients of
+    Ultralytics 8.4.190, before its gains and its factor of the batch size.
 
     Args:
         distances: `[B,A,4*bins]`, one side after another.
@@ -219,6 +222,9 @@ def task_aligned_loss(
         - `distance`: each positive's mean over its four sides, times its target. With several bins a side has the
           distribution focal loss: its true distance, clamped to `0..bins - 1.01`, is shared between the two nearest
           bins for a cross-entropy. With one bin it has the absolute error.
+
+    Raises:
+        ValueError: For a label outside `-1..num_classes - 1`, in eager mode on the CPU. Elsewhere the loss turns NaN.
 
     >>> points, strides, boxes = torch.tensor([[8.0, 8]]), torch.tensor([8.0]), torch.tensor([[[0.0, 0, 16, 16]]])
     >>> task_aligned_loss(torch.full((1, 1, 4), 2.0), torch.zeros(1, 1, 1), points, strides, boxes, torch.tensor([[0]]))

@@ -27,6 +27,8 @@ __all__ = ["YoloTerms", "yolo_detect", "yolo_loss", "yolo_targets"]
 
 
 class YoloTerms(NamedTuple):
+    """The scalars that `yolo_loss` returns. YOLOv1's loss is their sum."""
+
     localization: Tensor
     object: Tensor
     no_object: Tensor
@@ -130,7 +132,9 @@ _yolo_detect = detection_operator(
 def yolo_targets(
     boxes: Tensor, labels: Tensor, num_classes: int, grid_size: int = 7, boxes_per_cell: int = 2
 ) -> Tensor:
-    """The grid that YOLOv1 learns. The first truth listed in a cell owns it.
+    """The grid that YOLOv1 learns (Redmon et al. 2016, arXiv:1506.02640).
+
+    A truth's cell is `floor(centre * S)`, capped at `S - 1`. The first truth listed in a cell owns it.
 
     Args:
         boxes: `[B,G,4]`, in 0..1. Truths that are empty, inverted, not finite or centred outside 0..1 are ignored.
@@ -142,6 +146,9 @@ def yolo_targets(
     Returns:
         `[B,S,S,C+5*boxes_per_cell]`, indexed `[image, y cell, x cell]`. A cell holds a one-hot class, then
         `1, x, y, w, h` for each box: the centre's offset within the cell, and the size in cells.
+
+    Raises:
+        ValueError: For a label outside `-1..num_classes - 1`, in eager mode on the CPU. Elsewhere its grid turns NaN.
 
     >>> yolo_targets(torch.tensor([[[0.5, 0.0, 1.0, 0.25]]]), torch.tensor([[1]]), 2, 2, 1)[0, 0, 1]
     tensor([0.0000, 1.0000, 1.0000, 0.5000, 0.2500, 1.0000, 0.5000])
@@ -157,7 +164,8 @@ def yolo_loss(
     """YOLOv1's loss (Redmon et al. 2016, arXiv:1506.02640). Gradients reach `predictions` only.
 
     In an object cell the box with the highest IoU is responsible (ties: the first; if all are 0, the least squared
-    error), and learns that IoU, held constant, as its confidence. Every other box learns confidence 0.
+    error). It learns the truth, and that IoU, held constant, as its confidence. Every other box learns confidence 0.
+    Classes count in object cells only.
 
     Args:
         predictions: Laid out as the targets, but their `w, h` slots are square roots of image fractions.
