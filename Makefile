@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 NATIVE := $(shell find csrc -type f) CMakeLists.txt setup.py
 FORMATTED = $(shell find csrc python_tests tools -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo venv test lint bench gpu-check clean
+.PHONY: demo venv test lint docs bench gpu-check clean
 
 demo: $(VENV)/built
 	$(BIN)/fastdet demo
@@ -19,6 +19,11 @@ lint: $(VENV)/extra-dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(FORMATTED)
+
+# From scratch, as Sphinx would not look again at a page whose link has lost its target. Any warning is an error.
+docs: $(VENV)/built $(VENV)/extra-docs
+	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning --conf-dir docs . build/site
+	@echo "Open build/site/docs/index.html"
 
 bench: venv $(VENV)/extra-bench
 	$(BIN)/pytest benchmarks/test_footprint.py benchmarks/test_models.py

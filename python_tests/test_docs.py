@@ -1,5 +1,6 @@
-"""Every Python block of the README and the manual runs. A page's blocks share one namespace."""
+"""Every Python block of the README and the manual runs, with one namespace a page, and the reference is complete."""
 
+import inspect
 import re
 import shutil
 import subprocess
@@ -10,13 +11,13 @@ import huggingface_hub.constants
 import pytest
 
 import fastdet
-from fastdet import training
+from fastdet import ops, training
 from fastdet.models import save_model
 from python_tests.colour_detector import RED, colour_detector, save, save_video, scene
 from python_tests.data.writers import write_xml_folders
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
@@ -72,6 +73,18 @@ def test_snippets_run(page, tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_no_snippet_is_passed_over(page):
     assert len(blocks_of(page)) == page.read_text(encoding="utf-8").lower().count("```py")
+
+
+@pytest.mark.parametrize("page", ["operators.md", "api/ops.md"])
+def test_every_operator_is_listed(page):
+    functions = {name for name, _ in inspect.getmembers(ops, inspect.isfunction)}
+    assert "nms" in functions
+    assert functions - set(re.findall(r"\w+", (ROOT / "docs" / page).read_text(encoding="utf-8"))) == set()
+
+
+def test_the_reference_has_every_top_level_name():
+    text = (ROOT / "docs" / "api" / "index.md").read_text(encoding="utf-8")
+    assert [name for name in fastdet._EXPORTS if f"`{name}`" not in text and f":: fastdet.{name}\n" not in text] == []
 
 
 def test_every_name_works_as_spelt_after_importing_the_package_alone():

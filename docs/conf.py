@@ -1,0 +1,40 @@
+"""The site. Its source folder is the repository's root, so a link means the same there and here."""
+
+from sphinx.application import Sphinx
+from typer.main import get_command
+from typer.testing import CliRunner
+
+from fastdet import __version__
+from fastdet.cli import app
+
+project = "fastdet"
+release = __version__
+extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+
+root_doc = "docs/index"
+include_patterns = ["README.md", "CHANGELOG.md", "docs/**"]
+exclude_patterns = [".*", "build", "runs"]  # or they would be walked
+myst_heading_anchors = 6
+
+default_role = "py:obj"  # `name` in a docstring is a link if the reference has that name, and else code
+autodoc_default_options = {"members": True, "undoc-members": True, "member-order": "bysource"}
+autodoc_inherit_docstrings = False
+napoleon_use_ivar = True
+maximum_signature_line_length = 88
+python_use_unqualified_type_names = True
+toc_object_entries_show_parents = "hide"
+
+html_theme = "furo"
+html_show_copyright = False
+html_copy_source = False
+
+
+def append_command_help(_: Sphinx, page: str, source: list[str]) -> None:
+    if page == "docs/api/cli":
+        for name in get_command(app).commands:
+            result = CliRunner().invoke(app, [name, "--help"], prog_name="fastdet", catch_exceptions=False)
+            source[0] += f"\n## fastdet {name}\n\n```text\n{result.output}```\n"
+
+
+def setup(site: Sphinx) -> None:
+    site.connect("source-read", append_command_help)
