@@ -26,10 +26,7 @@ docs: $(VENV)/built $(VENV)/extra-docs
 	@echo "Open build/site/docs/index.html"
 
 bench: venv $(VENV)/extra-bench
-	$(BIN)/pytest benchmarks/test_footprint.py benchmarks/test_models.py
-	$(BIN)/pytest benchmarks/test_operators.py
-	$(BIN)/pytest benchmarks/test_hosts.py
-	$(BIN)/python -m benchmarks.report
+	$(BIN)/python -m benchmarks
 
 # Offline, with the Python that is already installed. PARTS picks some; see tools/gpu_check.py --help.
 gpu-check:

@@ -20,6 +20,7 @@ default_role = "py:obj"  # `name` in a docstring is a link if the reference has 
 autodoc_default_options = {"members": True, "undoc-members": True, "member-order": "bysource"}
 autodoc_inherit_docstrings = False
 napoleon_use_ivar = True
+smartquotes = False  # or --flag would begin with a dash
 maximum_signature_line_length = 88
 python_use_unqualified_type_names = True
 toc_object_entries_show_parents = "hide"
@@ -36,5 +37,11 @@ def append_command_help(_: Sphinx, page: str, source: list[str]) -> None:
             source[0] += f"\n## fastdet {name}\n\n```text\n{result.output}```\n"
 
 
+def drop_field_numbers(_: Sphinx, kind: str, name: str, value: object, options: object, lines: list[str]) -> None:
+    """Python gives each field of a named tuple a docstring that says nothing."""
+    lines[:] = [line for line in lines if not line.startswith("Alias for field number")]
+
+
 def setup(site: Sphinx) -> None:
     site.connect("source-read", append_command_help)
+    site.connect("autodoc-process-docstring", drop_field_numbers)

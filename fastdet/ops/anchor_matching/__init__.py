@@ -47,7 +47,7 @@ def match_anchors(
             best truth, which need not be the one that rescued it.
 
     Returns:
-        int64 `[B,A]`: the truth's column in `boxes`, -1 for background, or -2 for ignored.
+        int64 `[B,A]`, with the truth's column in `boxes`, -1 for background, or -2 for ignored.
 
     >>> anchors = torch.tensor([[0.0, 0, 10, 10], [4, 0, 14, 10], [50, 50, 60, 60], [80, 80, 90, 90]])
     >>> match_anchors(anchors, torch.tensor([[[0.0, 0, 10, 10], [50, 50, 55, 55]]]), torch.tensor([[0, 0]]))

@@ -98,7 +98,7 @@ def linear_assignment(cost: Tensor, counts: Tensor | None = None) -> Tensor:
         counts: int64 `[B]`. Only the columns below a problem's count take part. By default all do.
 
     Returns:
-        int64 `[B,M]`: each column's row, or -1.
+        int64 `[B,M]`, with each column's row, or -1.
 
     >>> cost = torch.tensor([[[1.0, 2, 0], [3, 9, 0], [7, torch.nan, 0]]])
     >>> linear_assignment(cost, counts=torch.tensor([2]))
@@ -148,7 +148,7 @@ def match_queries(
         gamma: Of the focal cost, at least 0.
 
     Returns:
-        int64 `[...,B,G]`: each truth's query, or -1.
+        int64 `[...,B,G]`, with each truth's query, or -1.
 
     Raises:
         ValueError: For a label outside `-1..C - 1`, in eager mode on the CPU. Elsewhere its truth is a last resort.

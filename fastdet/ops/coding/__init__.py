@@ -109,8 +109,8 @@ def encode_boxes(boxes: Tensor, priors: Tensor, variances: tuple[float, float] =
         variances: `v0` and `v1` below.
 
     Returns:
-        `[...,P,4]`: `(centre - prior centre) / (v0 * prior size)`, then `log(size / prior size) / v1`. They are finite
-        for an empty box.
+        `[...,P,4]`, with `(centre - prior centre) / (v0 * prior size)`, then `log(size / prior size) / v1`. They are
+        finite for an empty box.
 
     >>> encode_boxes(torch.tensor([[1.0, 0, 11, 10]]), torch.tensor([[5.0, 5, 10, 10]]))
     tensor([[1., 0., 0., 0.]])

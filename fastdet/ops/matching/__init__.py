@@ -94,7 +94,7 @@ def match_priors(priors: Tensor, boxes: Tensor, labels: Tensor, iou_threshold: f
         iou_threshold: The least IoU at which a prior that no truth owns is matched.
 
     Returns:
-        int64 `[B,P]`: the truth's column in `boxes`, or -1.
+        int64 `[B,P]`, with the truth's column in `boxes`, or -1.
 
     >>> priors = torch.tensor([[5.0, 5, 10, 10], [9, 5, 10, 10], [55, 55, 10, 10]])
     >>> match_priors(priors, torch.tensor([[[0.0, 0, 10, 10], [1, 1, 6, 6]]]), torch.tensor([[0, 0]]))

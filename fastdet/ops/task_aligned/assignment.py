@@ -28,8 +28,8 @@ LEAST_SETTING, MOST_SETTING = 1e-30, 1e30
 class Assignment(NamedTuple):
     """What `assign_task_aligned` returns."""
 
-    matches: Tensor
-    targets: Tensor
+    matches: Tensor  #: int64 `[B,A]`, the column of each point's truth, or -1.
+    targets: Tensor  #: `[B,A]`, the score that the point should give that truth's class, or 0.
 
 
 make_exportable(Assignment)
@@ -125,11 +125,10 @@ def assign_task_aligned(
         eps: Shrinks the targets of a truth whose best metric is below it.
 
     Returns:
-        `matches`, int64 `[B,A]`, is the column of each point's truth, or -1. `targets`, `[B,A]`, is the score that the
-        point should give that truth's class, or 0.
+        Each point's truth and target, as an `Assignment`.
 
     Raises:
-        ValueError: For a label outside `-1..num_classes - 1`, in eager mode on the CPU. Elsewhere its targets turn NaN.
+        ValueError: For a label outside `-1..num_classes - 1`, in eager mode on the CPU. Elsewhere targets turn NaN.
 
     >>> points, scores = torch.tensor([[4.0, 4], [12, 4], [36, 4]]), torch.full((1, 3, 1), 0.5)
     >>> predicted = torch.tensor([[[0.0, 0, 20, 20], [1, 1, 19, 19], [0, 0, 20, 20]]])
