@@ -20,12 +20,13 @@ default_role = "py:obj"  # `name` in a docstring is a link if the reference has 
 autodoc_default_options = {"members": True, "undoc-members": True, "member-order": "bysource"}
 autodoc_inherit_docstrings = False
 napoleon_use_ivar = True
-smartquotes = False  # or --flag would begin with a dash
+smartquotes_action = "D"  # dashes only: quoted values must stay as Python takes them
 maximum_signature_line_length = 88
 python_use_unqualified_type_names = True
 toc_object_entries_show_parents = "hide"
 
 html_theme = "furo"
+html_title = f"{project} {release}"
 html_show_copyright = False
 html_copy_source = False
 
