@@ -15,6 +15,7 @@ root_doc = "docs/index"
 include_patterns = ["README.md", "CHANGELOG.md", "docs/**"]
 exclude_patterns = [".*", "build", "runs"]  # or they would be walked
 myst_heading_anchors = 6
+myst_enable_extensions = ["html_image"]
 
 default_role = "py:obj"  # `name` in a docstring is a link if the reference has that name, and else code
 autodoc_default_options = {"members": True, "undoc-members": True, "member-order": "bysource"}
