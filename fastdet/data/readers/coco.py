@@ -165,7 +165,7 @@ def _unusual_bbox(annotation: _Annotation, outline: _Outline | None) -> tuple[fl
     box = around_segmentation(outline.segmentation) if outline else None
     if box is None and not bbox:
         raise ValueError("has neither a `bbox` nor a `segmentation`")
-    with suppress(ValueError):  # A user's own attribute of this name may hold words.
+    with suppress(ValueError, msgspec.DecodeError):  # A user's own attribute of this name may hold words.
         if not box and (
             degrees := msgspec.json.decode(annotation.attributes, type=_CvatAttributes, strict=False).rotation
         ):

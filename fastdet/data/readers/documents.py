@@ -42,7 +42,9 @@ def parse_xml(file: str, limit: int, root_tag: str, kind: str) -> tuple[etree._E
         root = etree.fromstring(document, _XML_PARSER)
     except etree.XMLSyntaxError as error:
         cause = "is broken XML: " + " ".join(error.msg.rsplit(", line", 1)[0].split())
-        cause = NOT_UTF8 if error.code == etree.ErrorTypes.ERR_INVALID_ENCODING else cause
+        # Older releases of libxml2 give this the code of any invalid character.
+        if error.code == etree.ErrorTypes.ERR_INVALID_ENCODING or "not proper UTF-8" in cause:
+            cause = NOT_UTF8
         raise DatasetError.in_file(file, cause, (error.lineno or 1) + skipped_lines) from error
     doctype = root.getroottree().docinfo.internalDTD
     if doctype is not None and (doctype.entities() or next(root.iter(etree.Entity), None) is not None):
