@@ -69,6 +69,17 @@ def test_numbers_under_other_titles_are_not_taken_for_corners(read):
     assert scenes_of(read("image,y1,x1,y2,x2,label\na.jpg,4,8,20,24,dog\n")) == {"all": {"a": [DOG]}}
 
 
+def test_a_quadrilateral_gives_the_box_around_it(read):
+    dataset = read("image,x1,y1,x2,y2,x3,y3,x4,y4,label\na.jpg,12,4,24,10,20,20,8,14,dog\n")
+    assert scenes_of(dataset) == {"all": {"a": [DOG]}}
+
+
+def test_without_a_header_a_class_number_is_not_taken_for_a_corner(read):
+    assert scenes_of(read("a.jpg;8;4;24;20;30\na.jpg;32;8;64;32;1")) == {"all": {"a": [("30", DOG[1]), ("1", CAT[1])]}}
+    with pytest.raises(DatasetError, match=r"boxes\.csv: has no header, and the class could be the first number"):
+        read("a.jpg,0,8,14,24,20\na.jpg,1,4,8,64,32\na.jpg,,,,,")
+
+
 def test_difficult_rows_are_ignored_and_a_detectors_table_is_no_labels(read, tmp_path):
     header = "filename,class,xmin,ymin,xmax,ymax"
     write(tmp_path / "a_run.csv", f"{header},score\na.jpg,dog,1,1,9,9,0.3\n")

@@ -107,6 +107,30 @@ def test_an_empty_class_list_is_named_as_the_cause(root):
         read_dataset(root)
 
 
+def test_a_blank_line_among_the_classes_does_not_shift_their_ids(root):
+    (root / "data.yaml").unlink()
+    for text in ("dog\r\r\ncat\r\r\nbird\r\r\n", "\ndog\ncat\nbird\n\n\n"):
+        write(root / "classes.txt", text)
+        assert scenes_of(read_dataset(root)) == SCENES
+    write(root / "classes.txt", "dog\ncat\n\nbird\n")
+    with pytest.raises(DatasetError, match=r"^\S*classes\.txt:3: is blank, so the ids"):
+        read_dataset(root)
+
+
+@pytest.mark.parametrize(
+    ("source", "used", "other"), [("images", "a.jpg", "a.png"), ("list.txt", "a.png", "a.jpg")], ids=["folder", "list"]
+)
+def test_an_image_that_shares_a_label_files_stem_is_never_background(tmp_path, source, used, other):
+    for name in (used, other):
+        write_image(tmp_path / "images" / name)
+    write(tmp_path / "labels/a.txt", yolo_rows([DOG]))
+    write(tmp_path / "list.txt", f"images/{used}")
+    write(tmp_path / "data.yaml", f"train: {source}\nnames: [dog, cat]")
+    dataset = read_dataset(tmp_path)
+    assert [(record.path.name, record.boxes.tolist()) for record in dataset.splits["train"]] == [(used, [list(DOG[1])])]
+    assert f"{other}: has the same stem as another image" in causes(dataset)
+
+
 def test_only_backgrounds_and_no_names(tmp_path):
     write_scenes(tmp_path, "{stem}.jpg", "{stem}.txt", yolo_rows, {"": {"a": []}})
     assert scenes_of(read_dataset(tmp_path)) == {"all": {"a": []}}

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from functools import cache
 
 from fastdet.data.files import folder_of, group_by, loose_stem, name_key, progress, stem, suffix
@@ -21,12 +21,17 @@ _SURE_KINSHIPS: tuple[Callable[[str], Hashable], ...] = (str, twin_key)
 _LOOSE_KINSHIPS: tuple[Callable[[str], Hashable], ...] = (folder_of, os.path.basename, lambda _: None)
 
 
-def pair_by_stem(files: Sequence[str], images: Sequence[str], draft: Draft) -> dict[str, str]:
-    """Map images to their label files. Sets repeat stems in every split, year or video, so the folders matter."""
+def pair_by_stem(
+    files: Sequence[str], images: Sequence[str], draft: Draft, declared: Container[str] = ()
+) -> dict[str, str]:
+    """Map images to their label files. Sets repeat stems in every split, year or video, so the folders matter.
+
+    Of several images with one stem, a `declared` one gets the file.
+    """
     pairs: dict[str, str] = {}
     free_files, free_images = files, images
     for kinship in (*_SURE_KINSHIPS, *_LOOSE_KINSHIPS):
-        _pair(kinship, free_files, free_images, pairs, draft)
+        _pair(kinship, free_files, free_images, declared, pairs, draft)
         if len(pairs) == len(files):
             break
         # Only folders without any pair go on to the loose kinships, so that an orphan adopts no stranger's image.
@@ -40,7 +45,12 @@ def pair_by_stem(files: Sequence[str], images: Sequence[str], draft: Draft) -> d
 
 
 def _pair(
-    kinship: Callable[[str], Hashable], files: Sequence[str], images: Sequence[str], pairs: dict[str, str], draft: Draft
+    kinship: Callable[[str], Hashable],
+    files: Sequence[str],
+    images: Sequence[str],
+    declared: Container[str],
+    pairs: dict[str, str],
+    draft: Draft,
 ) -> None:
     is_loose, kinship = kinship in _LOOSE_KINSHIPS, cache(kinship)
     families = set(map(kinship, set(map(folder_of, files))))
@@ -56,7 +66,8 @@ def _pair(
             found = [image for image in found if split_of(folder_of(image)) in (None, split)]
         if len(found) > 1:
             found = [image for image in found if stem(file) in (stem(image), os.path.basename(image))] or found
-            found.sort(key=lambda image: suffix(image) not in (".jpg", ".jpeg"))  # A PNG may be the JPEG's mask.
+            # A PNG may be the JPEG's mask.
+            found.sort(key=lambda image: (image not in declared, suffix(image) not in (".jpg", ".jpeg")))
             if other := [image for image in found if folder_of(image) != folder_of(found[0])]:
                 draft.report(file, f"could describe {found[0]} or {other[0]}; remove one", fatal=True)
             draft.leave_out(found[1:], "has the same stem as another image")

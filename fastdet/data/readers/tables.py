@@ -4,7 +4,7 @@ import csv
 import io
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -26,18 +26,20 @@ from fastdet.data.readers.draft import Draft
 from fastdet.data.readers.listings import ListedImage, Listing, add_listings
 from fastdet.data.readers.lists import images_under
 from fastdet.data.readers.references import path_parts
+from fastdet.data.readers.shapes import around_points
 from fastdet.data.splits.names import exact_split, split_rank
 
 MAX_CSV_BYTES = 512 << 20
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
+_FURTHER_CORNERS = ("x3", "y3", "x4", "y4")  # of a quadrilateral, whose x1, y1, x2, y2 are only one edge
 # Each column's titles, the likeliest first, without case, spaces and underscores.
 _TITLES = {
     "filename": ("filename", "image", "imagename", "imagepath", "imageid", "file", "filepath", "path"),
     "class": ("class", "classname", "label", "labelname", "category"),
     "split": ("split", "subset", "set"),
     **{name: (name, short) for name, short in zip(_CORNERS, ("x1", "y1", "x2", "y2"), strict=True)},
-    **{name: (name,) for name in ("width", "height", "difficult")},
+    **{name: (name,) for name in ("width", "height", "difficult", *_FURTHER_CORNERS)},
 }
 _NEEDED = ("filename", "class", *_CORNERS)
 _WITHOUT_HEADER = ("filename", *_CORNERS, "class")
@@ -52,7 +54,7 @@ _MAX_TITLE_LINES = 20
 class _Row(NamedTuple):
     line: int
     name: str
-    box: list[float]
+    box: Sequence[float]
     difficult: bool
 
 
@@ -121,13 +123,19 @@ def _parse(file: str, draft: Draft) -> tuple[list[ListedImage], dict[str, list[_
             if split := cells.get("split"):
                 splits.setdefault(name, set()).add(split)
             if cells["class"]:
-                box = [_number(cells, corner) for corner in _CORNERS]
-                rows[name].append(_Row(line, cells["class"], box, is_true(cells.get("difficult", ""))))
+                rows[name].append(_Row(line, cells["class"], _box(cells), is_true(cells.get("difficult", ""))))
             elif any(cells[corner] for corner in _CORNERS):  # A name alone is an image without objects.
                 raise ValueError("a row has a box, but no class")
         except ValueError as error:
             draft.report(file, str(error), line, fatal=True)
     return images, rows, splits
+
+
+def _box(cells: dict[str, str]) -> Sequence[float]:
+    values = [_number(cells, corner) for corner in _CORNERS]
+    if "x3" not in cells:
+        return values
+    return around_points(values + [_number(cells, corner) for corner in _FURTHER_CORNERS if cells.get(corner)])
 
 
 def _records(file: str) -> Iterator[tuple[int, dict[str, str]]]:
@@ -153,7 +161,8 @@ def _records(file: str) -> Iterator[tuple[int, dict[str, str]]]:
 def _find_header(file: str, text: str) -> tuple[str, int, list[str]]:
     """The delimiter, the line where the table starts, and its header, which may be the implied one."""
     titled = set()  # the delimiters by which an earlier line has a title for every column
-    for number, line in enumerate(text[: 1 << 16].splitlines()[:_MAX_TITLE_LINES], 1):
+    lines = text[: 1 << 16].splitlines()[:_MAX_TITLE_LINES]
+    for number, line in enumerate(lines, 1):
         for delimiter in ",;\t|":
             cells = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
             if "xmin" in (columns := _columns(cells)) and len(cells) > 1:
@@ -162,10 +171,21 @@ def _find_header(file: str, text: str) -> tuple[str, int, list[str]]:
                 return delimiter, number, cells
             if len(cells) == len(_WITHOUT_HEADER) and delimiter not in titled:
                 if suffix(cells[0]) in IMAGE_SUFFIXES:
+                    if _end_in_corners(csv.reader(lines[number - 1 :], delimiter=delimiter, skipinitialspace=True)):
+                        cause = "has no header, and the class could be the first number of a row or the last"
+                        raise DatasetError.in_file(file, f"{cause}; add a line that names {', '.join(_NEEDED)}")
                     return delimiter, number, list(_WITHOUT_HEADER)
                 if all(cells):  # Other titles, such as x, y, w and h, mean other numbers.
                     titled.add(delimiter)
     raise DatasetError.in_file(file, f"has no header with the columns {', '.join(_NEEDED)}")
+
+
+def _end_in_corners(rows: Iterable[list[str]]) -> bool:
+    """Whether the last four cells of every row with an object make a box."""
+    with suppress(ValueError):
+        boxes = [map(float, row[2:]) for row in rows if row and row[-1]]
+        return bool(boxes) and all(x1 < x2 and y1 < y2 for x1, y1, x2, y2 in boxes)
+    return False
 
 
 def _columns(header: list[str]) -> dict[str, int]:

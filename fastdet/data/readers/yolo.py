@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 
 from fastdet.data.files import MAX_ANNOTATION_BYTES, FileTree, folder_of, loose_stem, read_lines, starts_like, stem
@@ -35,7 +36,9 @@ def read(files: Sequence[str], tree: FileTree, draft: Draft, description: Descri
         twins = {twin_key(own) for folder in folders for own in (folder, *label_folders(folder))}
         files, is_near = find(tree), cache(lambda folder: twin_key(folder) in twins)
         draft.leave_out((file for file in files if not is_near(folder_of(file))), "is in no split's `labels` folder")
-        pairs = pair_by_stem([file for file in files if is_near(folder_of(file))], tree.images, draft)
+        pairs = pair_by_stem([file for file in files if is_near(folder_of(file))], tree.images, draft, splits)
+        # An image whose label file went to another of its stem is no background.
+        splits = {image: names for image, names in splits.items() if image in pairs or image not in draft.left_out}
         draft.leave_out((image for image in tree.images if image not in splits), NO_SPLIT)
     else:
         pairs = pair_by_stem(files, tree.images, draft)
@@ -93,12 +96,21 @@ def _class_reader(tree: FileTree, description: Description | None, draft: Draft)
         def labels_in(folder: str) -> Labels:
             if folder not in nearest:
                 return labels_in(os.path.dirname(folder))
-            if not (lines := read_lines(nearest[folder], MAX_ANNOTATION_BYTES)):
-                raise DatasetError.in_file(nearest[folder], "is empty, but should list the class names")
-            return declare(dict(enumerate(name for _, name in lines)))
+            return declare(_listed_names(nearest[folder]))
 
         return labels_in
     return lambda _: labels
+
+
+def _listed_names(file: str) -> dict[int, str]:
+    if not (lines := read_lines(file, MAX_ANNOTATION_BYTES)):
+        raise DatasetError.in_file(file, "is empty, but should list the class names")
+    # LabelImg and Darknet give a blank line an id. One after every name is only a doubled line end.
+    gaps = {number + 1: following - number for (number, _), (following, _) in pairwise(lines)}
+    if len(set(gaps.values())) > 1:
+        cause = "is blank, so the ids of the classes after it are unclear; delete the line, or name its class"
+        raise DatasetError.in_file(file, cause, max(gaps, key=gaps.__getitem__))
+    return dict(enumerate(name for _, name in lines))
 
 
 def _unnamed(class_id: float, labels: Labels, draft: Draft) -> int:
