@@ -9,7 +9,7 @@ from typing import Protocol, TypeVar, cast
 
 from torch import nn
 
-from fastdet.adapters.checks import UnsupportedModelError
+from fastdet.adapters.checks import UnsupportedModelError, known_interface
 
 __all__ = ["UnsupportedModelError", "accelerate", "restore"]
 
@@ -32,16 +32,20 @@ def accelerate(model: Model) -> Model:
     """Make a torchvision, Ultralytics or transformers detector use fastdet's operators.
 
     Its losses, gradients and detections stay the host's own, to rounding. Its `state_dict` and every other model are
-    untouched. One line on standard error says what was replaced.
+    untouched. It is first tried against the host's own code on a small input, and one line on standard error then says
+    what was replaced. Calling this again changes nothing.
 
     Args:
-        model: The detector, which may be inside `DistributedDataParallel`, `DataParallel` or `torch.compile`.
+        model: torchvision's SSD, SSDLite, RetinaNet, FCOS, or Faster, Mask or Keypoint R-CNN; an Ultralytics `YOLO` for
+            detection, or its `DetectionModel`; or transformers' DETR, Conditional or Deformable DETR, RT-DETR or
+            D-FINE for object detection. It may be inside `DistributedDataParallel`, `DataParallel` or `torch.compile`.
 
     Returns:
         The same object, changed in place.
 
     Raises:
-        UnsupportedModelError: If fastdet cannot give this model's results. The model is then as it was.
+        UnsupportedModelError: If fastdet cannot give the results of this model, subclass, setting or release of the
+            host. The model is then as it was.
     """
     detector = _unwrap(model)
     replaced = _adapter(detector).accelerate(detector)
@@ -50,7 +54,19 @@ def accelerate(model: Model) -> Model:
 
 
 def restore(model: Model) -> Model:
-    """Undo `accelerate` in place, and return the same object. A detector that is not accelerated stays as it is."""
+    """Undo `accelerate`, so that the detector runs on its host's own code again.
+
+    Its weights and settings stay as they are now, and copies that were made meanwhile stay accelerated.
+
+    Args:
+        model: What `accelerate` takes. A detector that is not accelerated stays as it is.
+
+    Returns:
+        The same object, changed in place.
+
+    Raises:
+        UnsupportedModelError: If this is no model of torchvision, Ultralytics or transformers.
+    """
     detector = _unwrap(model)
     _adapter(detector).restore(detector)
     return model
@@ -72,7 +88,8 @@ def _host(model: nn.Module) -> str | None:
 
 def _adapter(model: nn.Module) -> Adapter:
     if host := _host(model):
-        return cast(Adapter, import_module(f"{__name__}.{host}"))
+        with known_interface(host, "parts"):
+            return cast(Adapter, import_module(f"{__name__}.{host}"))
     inner = next((name for name, module in model.named_modules() if _host(module)), None)
     hint = f". If model.{inner} is the detector, pass that" if inner else ""
     raise UnsupportedModelError(

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from fastdet.backends import use_backend
 from fastdet.errors import FastdetError
 
 
@@ -25,6 +26,17 @@ def require_inherited(instance: object, base: type, *methods: str) -> None:
 
 
 @contextmanager
+def known_interface(host: str, part: str) -> Iterator[None]:
+    """Refuse a release whose interfaces have moved, like one that gives other results."""
+    try:
+        yield
+    except (AttributeError, ImportError, LookupError, TypeError, ValueError) as error:
+        raise UnsupportedModelError(
+            f"fastdet does not know how {_release(host)} calls this model's {part}: {error}"
+        ) from error
+
+
+@contextmanager
 def trial() -> Iterator[None]:
     """Run seeded, on the CPU, with gradients and without autocast, and leave the user's random numbers alone.
 
@@ -36,6 +48,7 @@ def trial() -> Iterator[None]:
         torch.inference_mode(False),
         torch.enable_grad(),
         torch.autocast("cpu", enabled=False),
+        use_backend("reference"),  # the user may have forced one that has no CPU kernels
     ):
         torch.default_generator.manual_seed(0)  # torch.manual_seed would seed the GPUs too
         yield
@@ -47,5 +60,9 @@ def require_same(ours: Any, theirs: Any, *, host: str, part: str, tolerance: flo
         torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance / 10)
     except AssertionError as difference:
         raise UnsupportedModelError(
-            f"{host} {sys.modules[host].__version__} computes this model's {part} in a way that fastdet does not know"
+            f"{_release(host)} computes this model's {part} in a way that fastdet does not know"
         ) from difference
+
+
+def _release(host: str) -> str:
+    return f"{host} {sys.modules[host].__version__}"

@@ -16,7 +16,7 @@ from transformers.loss import loss_d_fine, loss_deformable_detr, loss_rt_detr, l
 from transformers.loss import loss_for_object_detection as loss_detr
 
 from fastdet import ops
-from fastdet.adapters.checks import UnsupportedModelError, require_same, trial
+from fastdet.adapters.checks import UnsupportedModelError, known_interface, require_same, trial
 
 Fields = dict[str, Any]  # a layer's outputs, or an image's truths
 Pairs = list[tuple[Tensor, Tensor]]  # for each image, the matched queries in rising order, and their truths
@@ -55,7 +55,8 @@ def accelerate(model: Any) -> list[str]:
     if function not in _LOSSES or _LOSSES[function][0] not in function.__code__.co_names:
         described = getattr(function, "__name__", type(function).__name__)
         raise UnsupportedModelError(f"fastdet does not know {described}, the loss_function of this {name}")
-    _compare_with_host(_LOSSES[function][1], model.config)
+    with known_interface("transformers", "matcher"):
+        _compare_with_host(_LOSSES[function][1], model.config)
     model.loss_function = _Loss(function)
     return ["matcher", "IoUs of the loss"]
 

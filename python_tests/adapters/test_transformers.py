@@ -15,6 +15,7 @@ from transformers.loss import loss_for_object_detection, loss_rt_detr
 import fastdet
 from fastdet import ops
 from fastdet.adapters import UnsupportedModelError
+from fastdet.backends.selection import forced_backend
 
 CLASSES, QUERIES, LAYERS = 4, 12, 3
 STAGES = {"hidden_sizes": [8] * 4, "depths": [1] * 4, "embedding_size": 8}
@@ -141,6 +142,16 @@ def test_one_cost_alone_is_accepted(kept):
     assert fastdet.accelerate(model)(**batch()).loss.isfinite()
 
 
+def test_a_backend_forced_for_the_gpu_need_not_run_the_trial(calls):
+    model = detector()
+    token = forced_backend.set("cuda")  # as FASTDET_BACKEND does
+    try:
+        fastdet.accelerate(model)
+    finally:
+        forced_backend.reset(token)
+    assert len(calls) == 1
+
+
 def test_evaluation():
     plain, model = detector().eval(), fastdet.accelerate(detector().eval())
     with torch.inference_mode():
@@ -263,6 +274,19 @@ def test_a_patched_loss_term_is_followed(monkeypatch):
     model = fastdet.accelerate(detector())
     monkeypatch.setattr(loss_rt_detr.RTDetrLoss, "loss_boxes", lambda *_: {"loss_bbox": torch.ones(())})
     assert_same(step(model), step(detector()))
+
+
+def test_a_release_whose_matcher_takes_other_arguments_is_refused(monkeypatch):
+    monkeypatch.setattr(loss_rt_detr.RTDetrHungarianMatcher, "__init__", lambda self, config, groups: None)
+    assert_refused(detector(), f"how transformers {transformers.__version__} calls this model's matcher: .*groups")
+
+
+def test_a_release_that_lacks_a_module_is_refused(monkeypatch):
+    model = detector()
+    monkeypatch.delitem(sys.modules, "fastdet.adapters.transformers", raising=False)
+    monkeypatch.delattr("transformers.loss.loss_d_fine")
+    monkeypatch.setitem(sys.modules, "transformers.loss.loss_d_fine", None)
+    assert_refused(model, f"transformers {transformers.__version__} .*loss_d_fine")
 
 
 def test_a_host_with_slightly_other_costs_is_refused(monkeypatch):

@@ -8,7 +8,7 @@ from torch import nn
 from torchvision.models import detection
 from torchvision.models.detection.generalized_rcnn import GeneralizedRCNN
 
-from fastdet.adapters.checks import UnsupportedModelError
+from fastdet.adapters.checks import UnsupportedModelError, known_interface
 from fastdet.adapters.torchvision.fcos import FCOS, FCOSHead
 from fastdet.adapters.torchvision.overriding import Accelerated
 from fastdet.adapters.torchvision.rcnn import RegionProposalNetwork, RoIHeads
@@ -45,7 +45,8 @@ def accelerate(model: nn.Module) -> list[str]:
                 f"fastdet can replace torchvision's {accelerated.__name__}, but {path} is a {type(module).__name__}"
             )
         accelerated.require_replaceable(module)
-    compare_with_host(kind, parts)
+    with known_interface("torchvision", "parts"):
+        compare_with_host(kind, parts)
     for path, accelerated in parts.items():
         model.get_submodule(path).__class__ = accelerated
     return [work for accelerated in parts.values() for work in accelerated.work]

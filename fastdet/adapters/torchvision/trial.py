@@ -14,7 +14,6 @@ from torchvision.ops import MultiScaleRoIAlign
 
 from fastdet.adapters.checks import UnsupportedModelError, require_same, trial
 from fastdet.adapters.torchvision.overriding import Accelerated
-from fastdet.backends import use_backend
 
 SIZE, CHANNELS, CLASSES = 48, 32, 4
 
@@ -60,8 +59,7 @@ def compare_with_host(kind: type, parts: Mapping[str, type[Accelerated]]) -> Non
         if matcher := getattr(module, "proposal_matcher", None):
             _require_known_settings(matcher, ["__call__"])
         module.__class__ = accelerated
-    with use_backend("reference"):
-        ours = _results(model)
+    ours = _results(model)
     for part in theirs:
         require_same(ours[part], theirs[part], host="torchvision", part=part)
 

@@ -10,8 +10,7 @@ from ultralytics.utils import loss as host
 from ultralytics.utils.tal import TaskAlignedAssigner, make_anchors
 
 from fastdet import ops
-from fastdet.adapters.checks import UnsupportedModelError, require_same
-from fastdet.adapters.ultralytics.releases import trial
+from fastdet.adapters.checks import UnsupportedModelError, known_interface, require_same, trial
 
 Batch = dict[str, Tensor]
 # YOLO26's pair of losses came with 8.4.
@@ -130,7 +129,7 @@ def _require_stock_parts(head: Any) -> None:
 def _find_enlargement(head: Any) -> int:
     """Try ours against a copy of the criterion under each rule, and refuse if none gives its loss and gradients."""
     _require_stock_parts(head)
-    with trial("loss"):
+    with known_interface("ultralytics", "loss"), trial():
         theirs = _trial_copy(head)
         inputs = _trial_inputs(theirs)
         wanted = _losses_and_gradients(theirs, *inputs)

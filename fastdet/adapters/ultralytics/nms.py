@@ -13,8 +13,7 @@ from ultralytics.cfg import get_cfg
 from ultralytics.models.yolo.detect import DetectionPredictor, DetectionValidator
 
 from fastdet import ops
-from fastdet.adapters.checks import require_same
-from fastdet.adapters.ultralytics.releases import trial
+from fastdet.adapters.checks import known_interface, require_same, trial
 
 MAX_CANDIDATES = 30_000
 # An end-to-end output is `[B,K,6]`: corners, score and class. Ultralytics knows it by this width.
@@ -70,7 +69,7 @@ def _suppress(
 
 def check() -> None:
     """Refuse a release whose validator or predictor keeps other boxes."""
-    with trial("NMS"):
+    with known_interface("ultralytics", "NMS"), trial():
         # Whole pixels, because the host moves each class far away from the others, which rounds fractions.
         raw = torch.cat([2 * torch.randint(10, 25, (1, 4, 60)), torch.rand(1, 4, 60)], 1)
         for settings in ({}, {"agnostic_nms": True, "classes": [0, 2]}, {"single_cls": True, "max_det": 5}):
