@@ -19,7 +19,7 @@ from fastdet.files import atomic_write
 from fastdet.framing import SizeLike
 from fastdet.models import Detector
 from fastdet.models.model_file import read_notes
-from fastdet.prediction.onnx_format import CANDIDATES, INPUT, OUTPUTS, Metadata, is_onnx, require, write_exported
+from fastdet.prediction.onnx_format import CANDIDATES, INPUT, OPSET, OUTPUTS, Metadata, is_onnx, require, write_exported
 from fastdet.prediction.postprocess import clip_to_image
 from fastdet.prediction.selection import Selection, labels_of
 from fastdet.prediction.torch_engine import own_copy
@@ -27,7 +27,6 @@ from fastdet.prediction.torch_engine import own_copy
 if TYPE_CHECKING:
     import onnx
 
-_OPSET = 18
 _MAX_FILE_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the graph
 _NOTES_FOR_EVAL = ("seed", "train_split", "format", "held_out", "background_classes")
 
@@ -128,7 +127,7 @@ def _trace(detector: Detector, selection: Selection) -> "onnx.ModelProto":
                 input_names=[INPUT],
                 output_names=[*OUTPUTS, *CANDIDATES],
                 dynamic_shapes=({0: "batch"},),
-                opset_version=_OPSET,
+                opset_version=OPSET,
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:

@@ -1,11 +1,12 @@
 """A faster forward pass on x86 CPUs, with the fused oneDNN operators that `torch.compile` uses, but no compiling.
 
 Each convolution takes in the batch norm, residual sum and activation that follow it, and has its weights put in
-oneDNN's order once instead of at every call.
+oneDNN's order once instead of at every call. Where ONNX Runtime is installed, single images in float32 go to it.
 """
 
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -14,13 +15,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from fastdet.prediction.onnx_format import missing
+from fastdet.prediction.onnx_replay import OnnxReplay
 from fastdet.prediction.recording import (
+    NotRecordable,
     Recording,
     Replay,
     Step,
     Value,
     convolution_arguments,
     leaves,
+    pair,
     record,
 )
 
@@ -28,6 +33,7 @@ from fastdet.prediction.recording import (
 # per 4 KB. Two threads therefore take a batch in pieces whose maps are smaller. More threads need more work at once.
 _PIECE_BYTES_PER_THREAD = 12 << 20
 _LARGEST_REUSED_BLOCK = 31 << 20
+_THREADS_BUSY_WITH_ONE_IMAGE = 4  # in ONNX Runtime
 
 # PyTorch's name: oneDNN's, and the keywords that hold its scalars.
 _ACTIVATIONS: dict[str, tuple[str, tuple[str, ...]]] = {
@@ -67,6 +73,12 @@ class FusedNetwork:
         while batch_size % self._piece_size > self._piece_size // 4:  # what is left over goes one image at a time
             self._piece_size -= 1
         torch.empty(_LARGEST_REUSED_BLOCK, dtype=torch.uint8, device="cpu")  # glibc reuses blocks up to one it has seen
+        self._in_onnx_runtime: OnnxReplay | None = None
+        if not missing("onnx", "onnxruntime"):
+            with suppress(NotRecordable):
+                self._in_onnx_runtime = OnnxReplay(self._recording)
+                if torch.get_num_threads() <= _THREADS_BUSY_WITH_ONE_IMAGE:
+                    self._piece_size = 1
 
     def __call__(self, images: Tensor) -> Any:
         outputs = []
@@ -74,7 +86,7 @@ class FusedNetwork:
             if len(piece) == self._piece_size > 1:
                 outputs.append(self._run_piece(piece))
             else:
-                outputs += map(self._run_one, piece.split(1))
+                outputs += map(self._in_onnx_runtime or self._run_one, piece.split(1))
         if len(outputs) == 1:
             return outputs[0]
         if isinstance(outputs[0], Tensor):
@@ -159,7 +171,7 @@ def _fuse_convolution(step: Step, pending: deque[Step], uses: Counter[Value], un
     """Takes the steps that it makes needless out of `pending`."""
     input, weight, bias, stride, padding, dilation, groups = convolution_arguments(*step.args, **step.kwargs)
     bias = weight.new_zeros(len(weight)) if bias is None else bias
-    geometry = (_pair(padding), _pair(stride), _pair(dilation), groups)
+    geometry = (pair(padding), pair(stride), pair(dilation), groups)
     convolution = _Convolution(input, step.outputs[0], weight.float(), bias.float(), geometry)
 
     def take(absorb: Callable[..., bool], *context: Any) -> None:
@@ -173,10 +185,6 @@ def _fuse_convolution(step: Step, pending: deque[Step], uses: Counter[Value], un
     take(_absorb_sum, unshared)
     take(_absorb_activation)
     return convolution.as_step()
-
-
-def _pair(value: int | Sequence[int]) -> list[int]:
-    return [value, value] if isinstance(value, int) else [value[0], value[-1]]
 
 
 def _absorb_batch_norm(convolution: _Convolution, step: Step) -> bool:

@@ -14,14 +14,12 @@ from torch import Tensor
 from fastdet.errors import FastdetError, option_name
 from fastdet.models.tensor_files import brief
 from fastdet.ops import Detections
-from fastdet.prediction.onnx_format import CANDIDATES, INPUT, nodes_behind, read_exported, require
+from fastdet.prediction.onnx_format import CANDIDATES, INPUT, nodes_behind, open_session, read_exported, require
 from fastdet.prediction.selection import Selection
 from fastdet.prediction.torch_engine import CPU_BATCH
 
 if TYPE_CHECKING:
     import onnx
-
-_ONLY_FATAL_LOGS = 4  # errors arrive as exceptions too
 
 
 class OnnxEngine:
@@ -57,9 +55,8 @@ class OnnxEngine:
 
 
 def session_for(model: "onnx.ModelProto", outputs: Sequence[str]) -> Any:
-    """An `InferenceSession` on PyTorch's number of threads, which computes these inner tensors and nothing later."""
+    """An `InferenceSession` that computes these inner tensors and nothing later."""
     import onnx
-    import onnxruntime
 
     part = onnx.ModelProto(ir_version=model.ir_version, opset_import=model.opset_import)
     part.graph.node.extend(nodes_behind(model.graph, outputs))
@@ -67,7 +64,4 @@ def session_for(model: "onnx.ModelProto", outputs: Sequence[str]) -> Any:
     part.graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
     for field in ("initializer", "value_info"):
         getattr(part.graph, field).extend(getattr(model.graph, field))
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), _ONLY_FATAL_LOGS
-    options.add_session_config_entry("session.force_spinning_stop", "1")  # decoding needs the cores in between
-    return onnxruntime.InferenceSession(part.SerializeToString(), options, ["CPUExecutionProvider"])
+    return open_session(part)

@@ -1,4 +1,4 @@
-"""What an exported file holds besides its weights: the names of its tensors, and its metadata."""
+"""An exported file: the names of its tensors, and its metadata. Also how one is opened."""
 
 import json
 import os
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeGuard
 
 import msgspec
+import torch
 
 from fastdet import __version__
 from fastdet.errors import FastdetError
@@ -27,6 +28,8 @@ OUTPUTS = ("boxes", "scores", "labels", "counts")
 CANDIDATES = ("all_boxes", "all_scores")  # inner tensors: those of `Detector.candidates`
 PRODUCER = "fastdet"
 FORMAT_VERSION = 2
+OPSET = 18
+_ONLY_FATAL_LOGS = 4  # errors arrive as exceptions too
 
 
 @dataclass(frozen=True)
@@ -52,12 +55,26 @@ def is_onnx(model: object) -> TypeGuard[str | os.PathLike[str]]:
     return isinstance(model, str | os.PathLike) and Path(model).suffix.lower() == ".onnx" and not Path(model).is_dir()
 
 
+def missing(*packages: str) -> list[str]:
+    return [name for name in packages if not find_spec(name)]
+
+
 def require(job: str, *packages: str) -> None:
     """Call this before importing any of them."""
-    if missing := [name for name in packages if not find_spec(name)]:
-        raise FastdetError(f"{job} needs more packages: run `pip install {' '.join(missing)}`")
+    if names := missing(*packages):
+        raise FastdetError(f"{job} needs more packages: run `pip install {' '.join(names)}`")
     if "onnxruntime" in packages:
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or it reports to Microsoft, from its import on
+
+
+def open_session(model: "onnx.ModelProto") -> Any:
+    """An `InferenceSession` on PyTorch's number of threads."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), _ONLY_FATAL_LOGS
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # decoding needs the cores in between
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
 
 
 def nodes_behind(graph: "onnx.GraphProto", tensors: Iterable[str]) -> list["onnx.NodeProto"]:

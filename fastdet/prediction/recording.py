@@ -68,6 +68,10 @@ def convolution_arguments(
     return input, weight, bias, stride, padding, dilation, groups
 
 
+def pair(value: int | Sequence[int]) -> list[int]:
+    return [value, value] if isinstance(value, int) else [value[0], value[-1]]
+
+
 def record(network: Callable[[Tensor], Any], example: Tensor) -> Recording:
     """The calls that `network` makes for an input of this shape and dtype. Its convolutions are not computed."""
     with _Recorder(example) as recorder:

@@ -7,7 +7,8 @@ from torch.nn import functional as F
 
 from fastdet.hardware import autocast
 from fastdet.models import SSD300, YOLOv1
-from fastdet.prediction import Predictor, fusion
+from fastdet.prediction import Predictor, fusion, onnx_format
+from fastdet.prediction.onnx_replay import OnnxReplay
 from fastdet.prediction.recording import NotRecordable, record
 from python_tests.colour_detector import RED, colour_detector, scene
 
@@ -47,7 +48,8 @@ MODELS = {
 
 
 @pytest.mark.parametrize("build", MODELS.values(), ids=MODELS)
-def test_fused_outputs_are_the_models_for_any_batch(build):
+def test_fused_outputs_are_the_models_for_any_batch(build, monkeypatch):
+    monkeypatch.setattr(onnx_format, "find_spec", lambda name: None)
     torch.manual_seed(0)
     model = build()
     images = pixels(8, *model.framing.size)
@@ -117,6 +119,61 @@ def test_what_only_looks_fusable_keeps_its_meaning(forward):
     with torch.inference_mode():
         network = fusion.FusedNetwork(lambda x: forward(conv, x), torch.zeros_like(x[:1]), batch_size=2)
         torch.testing.assert_close(network(x), forward(conv, x))
+
+
+TRANSLATED = {
+    "residual": lambda: SSD300(2, "resnet18", input_size=(96, 64)),
+    "squeeze-and-excitation": MODELS["squeeze-and-excitation"],
+    "vgg": lambda: SSD300(2, input_size=(100, 76)),
+    "relu6": lambda: SSD300(2, "mobilenetv2_035", input_size=(72, 104)),
+    "silu": MODELS["silu"],
+    "yolo": lambda: YOLOv1(2, [[3, 8, 2, 1], "M", [3, 8, 2, 1]], head="conv", input_size=64, grid_size=4),
+}
+
+
+@pytest.mark.parametrize("build", TRANSLATED.values(), ids=TRANSLATED)
+def test_onnx_runtime_gives_the_models_outputs(build, monkeypatch):
+    pytest.importorskip("onnxruntime")
+    monkeypatch.delattr(fusion, "fuse")
+    torch.manual_seed(0)
+    model = build()
+    images = pixels(4, *model.framing.size)
+    with_statistics(model, images)
+    with torch.inference_mode():
+        network = fusion.FusedNetwork(model, images[:1], batch_size=1)
+        torch.testing.assert_close(network(images), model(images), atol=2e-3, rtol=2e-3)
+
+
+def changed_under_a_view(x):
+    view = x.flatten(1)
+    x.relu_()
+    return view
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        changed_under_a_view,
+        lambda x: torch.add(x, x, alpha=3),
+        lambda x: x.mean((2, 3)),
+        lambda x: x.double(),
+        lambda x: F.interpolate(x, (9, 9)),
+        lambda x: F.interpolate(x, (12, 12), mode="bilinear"),
+        lambda x: F.max_pool2d(x, 2, stride=2, padding=1, ceil_mode=True),
+        F.gelu,
+    ],
+)
+def test_what_onnx_could_get_wrong_is_left_to_pytorch(forward):
+    pytest.importorskip("onnxruntime")
+    images, shift = pixels(1, 6, 6), torch.tensor(-100.0)
+
+    def network(images):
+        return forward(images.to(torch.float32) + shift)
+
+    with torch.inference_mode():
+        with pytest.raises(NotRecordable):
+            OnnxReplay(record(network, images))
+        torch.testing.assert_close(fusion.FusedNetwork(network, images, batch_size=1)(images), network(images))
 
 
 def unseen(x):
