@@ -42,6 +42,11 @@ struct ScalarType<T, false> {
 template <class T>
 using ScalarOf = typename ScalarType<T>::type;
 
+template <class T>
+FASTDET_INLINE constexpr T smallest_normal() {
+  return T(sizeof(T) == 4 ? 0x1p-126 : 0x1p-1022);
+}
+
 FASTDET_INLINE int64_t divide_up(int64_t count, int64_t unit) { return (count + unit - 1) / unit; }
 FASTDET_INLINE int64_t round_up(int64_t count, int64_t unit) { return divide_up(count, unit) * unit; }
 

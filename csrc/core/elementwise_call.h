@@ -16,8 +16,9 @@ inline Operand operand_of(const Call& call, Tensor& tensor, int64_t count) {
   const int64_t rank = tensor.dim();
   if (rank == 0) return one_row(0);
   if (count == 0 || tensor.is_contiguous()) return one_row(1);
+  if (rank == 1) return one_row(tensor.stride(0));
   const auto [data, strides] = call.view<char, 3>(tensor, rank > 2);
-  if (rank == 1 || (strides[0] | strides[1] | strides[2]) == 0) return one_row(strides[2]);
+  if ((strides[0] | strides[1] | strides[2]) == 0) return one_row(0);
   const int64_t columns = tensor.size(-1), images = rank > 2 ? tensor.size(0) : 1;
   return {data, storage, count / images / columns, columns, {strides[0], strides[1], strides[2]}};
 }

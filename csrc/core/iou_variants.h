@@ -107,7 +107,7 @@ struct ForBoth {
 template <class T>
 FASTDET_INLINE ForBoth<T> by_edge(T first, T second, T of_lower, T of_higher) {
   const T shared = (of_lower + of_higher) * ScalarOf<T>(0.5);
-  const auto is_lower = first<second, is_higher = first> second;
+  const auto is_lower = first < second, is_higher = second < first;
   return {is_lower ? of_lower : is_higher ? of_higher : shared, is_lower ? of_higher : is_higher ? of_lower : shared};
 }
 

@@ -2,6 +2,7 @@
 file(GLOB kernel_sources CONFIGURE_DEPENDS "${FASTDET_FAMILIES}/cpu*.cpp")
 list(APPEND kernel_sources anchor_index.cpp ordering.cpp)
 # On x86, GCC interleaves independent chains of arithmetic only when asked, which a file does with this comment.
+# The coders gain a sixth from it.
 foreach(source IN LISTS kernel_sources)
   file(STRINGS "${source}" request REGEX "^// Built with instruction scheduling")
   if(request AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
@@ -16,11 +17,6 @@ check_cxx_symbol_exists(__x86_64__ "" FASTDET_TARGETS_X86)
 if(FASTDET_TARGETS_X86)
   list(APPEND instruction_sets avx2 avx512)
 endif()
-
-# On x86, GCC leaves independent chains of arithmetic one after another unless asked. The coders gain a sixth from this.
-set_source_files_properties(
-  "${PROJECT_SOURCE_DIR}/csrc/ops/coding/cpu.cpp"
-  PROPERTIES COMPILE_OPTIONS "$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns>;$<$<CXX_COMPILER_ID:GNU>:-fsched-pressure>")
 
 add_library(fastdet_kernels STATIC)
 target_link_libraries(fastdet_kernels PUBLIC fastdet_common)

@@ -97,8 +97,9 @@ FASTDET_INLINE int64_t pack_keys(const Key* keys, int64_t count, Key* packed, Te
   return found;
 }
 
-// Each lane adds the lane 1 before it, then the lane 2 before it, and so on:  a b c d  ->  a ab bc cd  ->  a ab abc
-// abcd
+// Each lane adds the lane 1 before it, then the lane 2 before it, and so on:
+//
+//   a b c d  ->  a ab bc cd  ->  a ab abc abcd
 template <int Distance = 1>
 FASTDET_INLINE Lanes<uint32_t> running_sums(Lanes<uint32_t> sums) {
   if constexpr (Distance >= kLanes<uint32_t>) {

@@ -1,5 +1,5 @@
 // exp, log and conversions on whole vectors. Only IEEE operations are used, unfused, so that every instruction set
-// gives the same bits. exp and log are within two units in the last address.
+// gives the same bits. exp and log are within two units in the last place.
 #pragma once
 
 #include "core/cpu/simd.h"
@@ -11,7 +11,7 @@ struct Format {
   static constexpr bool kSingle = sizeof(T) == 4;
   static constexpr int kFractionBits = kSingle ? 23 : 52;
   static constexpr Integer<T> kBias = kSingle ? 127 : 1023;
-  static constexpr T kSmallestNormal = kSingle ? 0x1p-126 : 0x1p-1022;
+  static constexpr T kSmallestNormal = smallest_normal<T>();
   static constexpr T kEpsilon = kSingle ? 0x1p-23 : 0x1p-52;
   // Adding this rounds to an integer, and leaves it in the low bits.
   static constexpr T kRounder = T(1.5) / kEpsilon;

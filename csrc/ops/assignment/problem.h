@@ -86,7 +86,7 @@ FASTDET_INLINE MatchedBox<T> in_both_formats(const Box<T>& row, bool is_centred)
 // Lanes.
 template <class T>
 FASTDET_INLINE T focal_cost(T logit, ScalarOf<T> alpha, ScalarOf<T> gamma) {
-  constexpr ScalarOf<T> kEpsilon = 1e-8, kSmallestNormal = sizeof(ScalarOf<T>) == 4 ? 0x1p-126 : 0x1p-1022;
+  constexpr ScalarOf<T> kEpsilon = 1e-8, kSmallestNormal = smallest_normal<ScalarOf<T>>();
   const Logistic<T> terms = logistic(logit);
   const T present = terms.sigmoid, absent = terms.sigmoid_of_negated;
   T present_power = present * present, absent_power = absent * absent;

@@ -1,5 +1,7 @@
 // encode_boxes and decode_boxes: problem.h's formulas on whole tiles. From load to store they are one long chain of
 // dependent steps, so each tile's first half is interleaved with the second half of the tile before it.
+//
+// Built with instruction scheduling.
 #include "core/cpu/tiles.h"
 #include "ops/coding/problem.h"
 

@@ -1,6 +1,5 @@
-#include "core/cpu/elementwise.h"
-//
 // Built with instruction scheduling.
+#include "core/cpu/elementwise.h"
 #include "ops/focal/dense.h"
 
 FASTDET_ELEMENTWISE_KERNELS(SquareFocalLoss)

@@ -11,7 +11,7 @@ template <bool IsSquare, class T>
 struct DenseFocalLoss {
   using Scalar = T;
   static constexpr int kWidth = 1;
-  static constexpr T kSmallestNormal = sizeof(T) == 4 ? 0x1p-126 : 0x1p-1022;
+  static constexpr T kSmallestNormal = smallest_normal<T>();
 
   template <class V>
   struct Terms {

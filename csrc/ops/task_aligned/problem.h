@@ -142,8 +142,7 @@ FASTDET_INLINE T no_metric() {
 // Lanes. For values from 0 up, and NaN. One that is subnormal counts as the smallest normal number.
 template <class T>
 FASTDET_INLINE T logarithm_from_zero(T value) {
-  constexpr ScalarOf<T> kSmallest = ScalarOf<T>(sizeof(ScalarOf<T>) == 4 ? 0x1p-126 : 0x1p-1022);
-  return value == 0 ? no_metric<T>() : logarithm(at_least(value, T{} + kSmallest));
+  return value == 0 ? no_metric<T>() : logarithm(at_least(value, T{} + smallest_normal<ScalarOf<T>>()));
 }
 
 // Lanes. 0 to the power of 0 is 1.
