@@ -179,7 +179,6 @@ def predict(
     """
     from fastdet import hardware, prediction
 
-    hardware.keep_freed_memory()
     predictor = prediction.load(
         run,
         min_score=min_score,
@@ -193,6 +192,8 @@ def predict(
         precision=precision,
         batch_size=batch_size,
     )
+    if predictor.framing.tile is None:  # A huge image's memory would be kept too, and seldom fit the next.
+        hardware.keep_freed_memory()
     report = prediction.predict_files(
         predictor,
         paths,
