@@ -1,4 +1,4 @@
-"""The check that two implementations did the same job, made before either is timed.
+"""The check that two implementations did the same job.
 
 fastdet's backends must agree to rounding. Other libraries get `PEER_SLACK`, for their known differences: they round
 an IoU or a softmax differently, order ties differently, and resolve two truths that want one prior differently.

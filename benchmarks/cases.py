@@ -100,7 +100,9 @@ class Benchmark:
         differentiable: How many of the first arguments' gradients are part of the job. See `with_backward`.
         read: Turns the result of a job without gradients into the form that `check` compares.
         check: `check(got, wanted, slack)` asserts agreement. The slack is 0 among fastdet's backends.
+        spot_check: `spot_check(result, *arguments, **options)` confirms a result where all others are too slow.
         compiled: Builds the compiled reference, as a peer does, if it has a better form than `compiled_reference`.
+        ragged: The reference's shapes change from image to image, so it is compiled for any shape.
         waits_for_gpu: It cannot be captured in a CUDA graph.
     """
 
@@ -118,7 +120,9 @@ class Benchmark:
     differentiable: int = 0
     read: Callable[[Any], Any] = lambda result: result
     check: Callable[[Any, Any, float], None] = assert_agree
+    spot_check: Callable[..., None] | None = None
     compiled: Callable[..., Implementation] | None = None
+    ragged: bool = False
     waits_for_gpu: bool = False
 
     def cases(self, section):

@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
 
@@ -42,16 +43,40 @@ def destination(request):
 
 @pytest.fixture(scope="session")
 def record(request, destination):
-    """`record(section, row, column, value)`. A partial run updates the saved results if they share its setting."""
-    values = []
-    yield lambda *value: values.append(value)
-    if not values or request.config.getoption("benchmark_disable"):
-        return
+    """`record(section, row, column, value)` saves at once. It updates the saved results if they share its setting."""
     path, setting = destination
     results = json.loads(path.read_text()) if path.exists() else {}
     if results.get("setting") != setting:
         results = {"setting": setting}
-    for section, row, column, value in values:
-        results.setdefault(section, {}).setdefault(row, {})[column] = float(f"{value:.4g}")
-    path.parent.mkdir(exist_ok=True)
-    path.write_text(json.dumps(results, indent=1) + "\n")
+
+    def save(section, row, column, value):
+        """None removes an earlier value."""
+        cells = results.setdefault(section, {}).setdefault(row, {})
+        if value is None:
+            cells.pop(column, None)
+        else:
+            cells[column] = float(f"{value:.4g}")
+        if not cells:
+            del results[section][row]
+        if not request.config.getoption("benchmark_disable"):
+            path.parent.mkdir(exist_ok=True)
+            path.with_suffix(".part").write_text(json.dumps(results, indent=1) + "\n")
+            path.with_suffix(".part").replace(path)
+
+    return save
+
+
+@pytest.fixture
+def confirming(record):
+    """`with confirming(row, column):` notes a failure among the results, so that the report cannot hide it."""
+
+    @contextmanager
+    def watch(row, column):
+        try:
+            yield
+        except Exception:
+            record("failed", row, column, 1)
+            raise
+        record("failed", row, column, None)
+
+    return watch

@@ -38,6 +38,20 @@ def with_backward(function, *inputs):
     return Implementation(call, read)
 
 
+def eager(function):
+    return function
+
+
+def compiled_peer(peer, dynamic=False):
+    """For a peer that passes its dense work through its argument `wrap`: the same under `torch.compile`."""
+
+    def build(*arguments, **options):
+        torch.compiler.reset()
+        return peer(*arguments, wrap=partial(torch.compile, dynamic=dynamic), **options)
+
+    return build
+
+
 def compiled(function, *arguments):
     """The function as one graph, without argument checks or autograd."""
     return Implementation(partial(torch.compile(function, fullgraph=True, dynamic=False), *arguments))

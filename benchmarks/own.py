@@ -53,7 +53,9 @@ def compiled_reference(benchmark, *arguments, **options):
 
     def kernel(family, name):
         function = getattr(import_module(f"{family}.reference"), name)
-        function = torch.compile(function, fullgraph=not benchmark.differentiable, dynamic=False)
+        function = torch.compile(
+            function, fullgraph=not (benchmark.differentiable or benchmark.ragged), dynamic=benchmark.ragged
+        )
         return selection._on_dense_constants(function)
 
     backend = f"compiled reference of {id(benchmark)}"  # operators remember their kernels by the backend's name

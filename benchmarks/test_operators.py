@@ -1,4 +1,4 @@
-"""Each operator on the CPU beside its peers. Every result is checked before it is timed."""
+"""Each operator on the CPU beside its peers. Every result is checked against an independent one."""
 
 import time
 from contextlib import ExitStack
@@ -13,11 +13,11 @@ from benchmarks import own
 from benchmarks.agreement import PEER_SLACK
 from benchmarks.ops import all_cases
 from fastdet import _native
+from fastdet.hardware import keep_freed_memory
 
 WARM_UP_CALLS = 10
-WARM_UP_SECONDS = {"headline": 1.0, "sweep": 0.1}
-# A call that takes this long is timed only a few times.
-SLOW_SECONDS, SLOW_ROUNDS = 0.3, 3
+WARM_UP_SECONDS = {"headline": 0.1, "sweep": 0.03}
+SLOW_SECONDS = 0.1
 
 
 def peers_of(case):
@@ -42,6 +42,10 @@ def pairs(section, implementations_of):
     ]
 
 
+# The cases in which only the kernels run.
+UNRIVALLED = [case for case in all_cases("sweep") if sweep_implementations(case)[-1] in case.too_slow]
+
+
 @lru_cache(maxsize=1)
 def arguments_of(case):
     return case.arguments()
@@ -57,69 +61,84 @@ def for_peer(tensor):
     return (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).contiguous()
 
 
-def checked_implementation(case, name, stack):
+def implementation_of(case, name, stack):
     arguments, options, peers = arguments_of(case), own.options_of(case, name), peers_of(case)
-    uncut = name.endswith(own.UNCUT)
-    # The reference vouches for the kernels where no peer's result will, and they for everything else.
-    vouched = (uncut or case.ties) and name not in peers and "reference" not in case.too_slow
-    wanted = answer_to(case, "reference" if vouched else "cpu", uncut)
     if name in peers:
-        implementation = peers[name](*tree_map_only(torch.Tensor, for_peer, arguments), **options)
-    elif name == "compiled reference":
-        implementation = stack.enter_context(own.compiled_reference(case.benchmark, *arguments, **options))
-    else:
-        stack.enter_context(fastdet.use_backend("reference" if name == "reference" else "cpu"))
-        if (instruction_set := name.removesuffix(own.UNCUT)) in _native.instruction_sets():
-            _native.use_instruction_set(instruction_set)
-            stack.callback(_native.use_instruction_set, _native.instruction_sets()[0])
-        implementation = own.public(case.benchmark, *arguments, **options)
-    got = implementation.read(implementation.call())
-    if not (case.ties and name in peers):
-        case.benchmark.check(got, wanted, PEER_SLACK if name in peers else 0)
-    return implementation
+        return peers[name](*tree_map_only(torch.Tensor, for_peer, arguments), **options)
+    if name == "compiled reference":
+        return stack.enter_context(own.compiled_reference(case.benchmark, *arguments, **options))
+    stack.enter_context(fastdet.use_backend("reference" if name == "reference" else "cpu"))
+    if (instruction_set := name.removesuffix(own.UNCUT)) in _native.instruction_sets():
+        _native.use_instruction_set(instruction_set)
+        stack.callback(_native.use_instruction_set, _native.instruction_sets()[0])
+    return own.public(case.benchmark, *arguments, **options)
+
+
+def check(case, name, got):
+    """Peers and the reference confirm the kernels. Where no peer's result can, the kernels answer to the reference."""
+    is_peer, uncut = name in peers_of(case), name.endswith(own.UNCUT)
+    if is_peer and case.ties:
+        return
+    vouched = (uncut or case.ties) and "reference" not in case.too_slow
+    case.benchmark.check(got, answer_to(case, "reference" if vouched else "cpu", uncut), PEER_SLACK * is_peer)
 
 
 @pytest.fixture(scope="module", autouse=True)
-def _spread_threads():
+def _settle():
     """New threads can share one core for a second or so, and until they part every parallel call waits for a tick."""
+    keep_freed_memory()  # or the peers' temporaries would cost them page faults in every call
     values, deadline = torch.zeros(1 << 20), time.perf_counter() + 3
     while time.perf_counter() < deadline:
         values.neg_()
 
 
-def warm_up(call, seconds):
-    """Returns the last call's time. A virtual machine can take several calls to back a large output with pages."""
-    deadline = time.perf_counter() + seconds
+def seconds_per_call(benchmark, call, warm_up_seconds):
+    """The median after a warm-up, or for a slow call the best of two."""
+    deadline = time.perf_counter() + warm_up_seconds
     for _ in range(WARM_UP_CALLS):
         start = time.perf_counter()
         call()
         if (end := time.perf_counter()) > deadline:
             break
-    return end - start
+    if end - start < SLOW_SECONDS:
+        benchmark(call)
+        return benchmark.stats["median"]
+    benchmark.pedantic(call)
+    return min(end - start, benchmark.stats["min"])
 
 
-def measure(benchmark, record, section, case, name):
-    with ExitStack() as stack:
-        if case.threads:
-            stack.callback(torch.set_num_threads, torch.get_num_threads())
-            torch.set_num_threads(case.threads)
-        call = checked_implementation(case, name, stack).call
-        benchmark.group = case.name
-        if warm_up(call, WARM_UP_SECONDS[section]) > SLOW_SECONDS:
-            benchmark.pedantic(call, rounds=SLOW_ROUNDS)
-        else:
-            benchmark(call)
-    if benchmark.stats:
-        record(section, case.name, name, benchmark.stats["median"])
+@pytest.fixture
+def measure(benchmark, record, confirming):
+    def run(section, case, name):
+        with confirming(case.name, name):
+            with ExitStack() as stack:
+                if case.threads:
+                    stack.callback(torch.set_num_threads, torch.get_num_threads())
+                    torch.set_num_threads(case.threads)
+                call, read = implementation_of(case, name, stack)
+                got = read(call())
+                benchmark.group = case.name
+                # Before the check, or a peer that disagreed would drop out of the race.
+                if benchmark.enabled:
+                    record(section, case.name, name, seconds_per_call(benchmark, call, WARM_UP_SECONDS[section]))
+            check(case, name, got)
+
+    return run
 
 
-@pytest.mark.benchmark(max_time=0.3, min_rounds=5)
+@pytest.mark.benchmark(max_time=0.2, min_rounds=5)
 @pytest.mark.parametrize(("case", "implementation"), pairs("headline", headline_implementations))
-def test_headline(benchmark, record, case, implementation):
-    measure(benchmark, record, "headline", case, implementation)
+def test_headline(measure, case, implementation):
+    measure("headline", case, implementation)
 
 
-@pytest.mark.benchmark(max_time=0.03, min_rounds=3)
+@pytest.mark.benchmark(max_time=0.02, min_rounds=3)
 @pytest.mark.parametrize(("case", "implementation"), pairs("sweep", sweep_implementations))
-def test_sweep(benchmark, record, case, implementation):
-    measure(benchmark, record, "sweep", case, implementation)
+def test_sweep(measure, case, implementation):
+    measure("sweep", case, implementation)
+
+
+@pytest.mark.parametrize("case", UNRIVALLED, ids=lambda case: case.name)
+def test_spot_check(confirming, case):
+    with confirming(case.name, "spot check"):
+        case.benchmark.spot_check(answer_to(case, "cpu", False), *arguments_of(case), **case.options)

@@ -7,7 +7,7 @@ from torchvision.models.detection.image_list import ImageList
 from torchvision.models.detection.retinanet import _default_anchorgen
 
 from benchmarks.cases import Benchmark, Case
-from benchmarks.implementation import Implementation
+from benchmarks.implementation import Implementation, compiled_peer, eager
 from benchmarks.inputs import corners, seed
 from benchmarks.ops.matching import torchvision_targets
 
@@ -31,11 +31,13 @@ def anchors_and_truths(batch, crowd, side=SIDE, classes=91):
     return retinanet_anchors(side), boxes, torch.randint(classes, (batch, most)).masked_fill(padding, -1)
 
 
-def torchvision_match_anchors(anchors, boxes, labels):
-    targets, matcher = torchvision_targets(boxes, labels), Matcher(0.5, 0.4, allow_low_quality_matches=True)
-    return Implementation(
-        lambda: [matcher(torchvision.ops.box_iou(target["boxes"], anchors)) for target in targets], torch.stack
-    )
+def torchvision_match_image(boxes, anchors):
+    return Matcher(0.5, 0.4, allow_low_quality_matches=True)(torchvision.ops.box_iou(boxes, anchors))
+
+
+def torchvision_match_anchors(anchors, boxes, labels, wrap=eager):
+    targets, match = torchvision_targets(boxes, labels), wrap(torchvision_match_image)
+    return Implementation(lambda: [match(target["boxes"], anchors) for target in targets], torch.stack)
 
 
 ORDINARY_CASE = partial(Case, "2 x 120,087, up to 16 truths", partial(anchors_and_truths, 2, ORDINARY))
@@ -45,6 +47,7 @@ BENCHMARKS = [
     Benchmark(
         "match_anchors",
         peers={"torchvision": torchvision_match_anchors},
+        cpu_peers={"compiled torchvision": compiled_peer(torchvision_match_anchors, dynamic=True)},
         headline=[ORDINARY_CASE(goal=100), DENSE_CASE(goal=100)],
         typical=Case("2 x 30,690", partial(anchors_and_truths, 2, ORDINARY, 400)),
         sweep=[

@@ -3,11 +3,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from torchvision.ops import box_convert
+from torchvision.ops import box_convert, generalized_box_iou
 
 from benchmarks.agreement import assert_agree
 from benchmarks.cases import Benchmark, Case
-from benchmarks.implementation import Implementation
+from benchmarks.implementation import Implementation, compiled
 from benchmarks.inputs import seed, truths
 
 COSTS = {
@@ -97,6 +97,25 @@ def transformers_matcher(logits, predicted, boxes, labels, fmt, class_cost="foca
     )
 
 
+def focal_costs(logits, predicted, boxes, labels):
+    """`[B,G,Q]`, as RT-DETR's matcher has them."""
+    scores = logits.mT.take_along_dim(labels.clamp(min=0)[..., None], 1).sigmoid()
+    classes = 0.75 * scores**2 * (1 - scores + 1e-8).log() - 0.25 * (1 - scores) ** 2 * (scores + 1e-8).log()
+    giou = generalized_box_iou(*(box_convert(own, "cxcywh", "xyxy") for own in (boxes, predicted)))
+    return 2 * classes + 5 * (boxes[:, :, None] - predicted[:, None]).abs().sum(3) - 2 * giou
+
+
+def compiled_matcher(logits, predicted, boxes, labels, fmt):
+    """The costs of the whole batch as one graph, and then SciPy."""
+    solve, counts = pytest.importorskip("scipy.optimize").linear_sum_assignment, (labels >= 0).sum(1).tolist()
+    torch.compiler.reset()
+    all_costs = compiled(focal_costs, logits, predicted, boxes, labels).call
+    return Implementation(
+        lambda: [solve(own[:count])[::-1] for own, count in zip(all_costs().numpy(), counts, strict=True)],
+        lambda pairs: as_rows(pairs, labels.shape[1]),
+    )
+
+
 def up_to(batch, most, label="", inputs=None, **settings):
     generate = partial(detr_inputs, batch, most, **inputs or {})
     return Case(f"batch {batch}, up to {most:,} truths{label}", generate, **settings)
@@ -133,6 +152,7 @@ BENCHMARKS = [
             "transformers": transformers_matcher,
             "transformers by image": partial(transformers_matcher, by_image=True),
         },
+        cpu_peers={"compiled costs with SciPy": compiled_matcher},
         options={"fmt": "cxcywh"},
         check=assert_mostly_same,
         headline=[up_to(16, 16, goal=30), up_to(16, 200, goal=15)],

@@ -3,13 +3,13 @@ from types import SimpleNamespace
 
 import torch
 import torchvision
-from torchvision.models.detection._utils import BoxCoder, Matcher
+from torchvision.models.detection._utils import BoxCoder
 from torchvision.models.detection.retinanet import RetinaNetClassificationHead, RetinaNetRegressionHead
 
 from benchmarks.cases import Benchmark, Case
-from benchmarks.implementation import with_backward
+from benchmarks.implementation import compiled_peer, eager, with_backward
 from benchmarks.inputs import seed
-from benchmarks.ops.anchor_matching import DENSE, ORDINARY, SIDE, anchors_and_truths
+from benchmarks.ops.anchor_matching import DENSE, ORDINARY, SIDE, anchors_and_truths, torchvision_match_image
 from fastdet import ops
 
 
@@ -25,12 +25,12 @@ def logits_and_classes(batch, anchors, classes):
     return initial_logits(batch, anchors, classes), wanted
 
 
-def torchvision_focal_loss(logits, classes, **settings):
+def torchvision_focal_loss(logits, classes, wrap=eager, **settings):
     """It gets its one-hot targets for free, and masks the ignored anchors' sums instead of copying the others."""
     targets = (classes[..., None] == torch.arange(logits.shape[2], device=logits.device)).to(logits.dtype)
     counted = classes != -2
     loss = partial(torchvision.ops.sigmoid_focal_loss, targets=targets, **settings)
-    return with_backward(lambda logits: (loss(logits).sum(2) * counted).sum(1), logits)
+    return with_backward(wrap(lambda logits: (loss(logits).sum(2) * counted).sum(1)), logits)
 
 
 def retinanet_inputs(batch, crowd, side=SIDE):
@@ -49,16 +49,38 @@ def retinanet_loss(logits, offsets, anchors, boxes, labels):
     return (classification * weights).sum(), (errors.abs().sum(1) * weights[image]).sum()
 
 
-def torchvision_retinanet_loss(logits, offsets, anchors, boxes, labels):
+def masked_classification(head, targets, outputs, matches):
+    """As `RetinaNetClassificationHead.compute_loss`, without the copies that would break a compiled graph."""
+    matches, logits = torch.stack(matches), outputs["cls_logits"]
+    labels = torch.stack([target["labels"][own.clamp(min=0)] for target, own in zip(targets, matches, strict=True)])
+    wanted = labels.where(matches >= 0, -1)[..., None] == torch.arange(logits.shape[2])
+    losses = torchvision.ops.sigmoid_focal_loss(logits, wanted.float()).sum(2) * (matches != head.BETWEEN_THRESHOLDS)
+    return (losses.sum(1) / (matches >= 0).sum(1).clamp(min=1)).mean()
+
+
+def compiled_retinanet_loss(*arguments):
+    torch.compiler.reset()
+    match = torch.compile(torchvision_match_image, dynamic=True)
+    return torchvision_retinanet_loss(*arguments, match, torch.compile(masked_classification, dynamic=False))
+
+
+def torchvision_retinanet_loss(
+    logits,
+    offsets,
+    anchors,
+    boxes,
+    labels,
+    match=torchvision_match_image,
+    classification=RetinaNetClassificationHead.compute_loss,
+):
     targets = [{"boxes": own[ids >= 0], "labels": ids[ids >= 0]} for own, ids in zip(boxes, labels, strict=True)]
-    matcher = Matcher(0.5, 0.4, allow_low_quality_matches=True)
     head = SimpleNamespace(BETWEEN_THRESHOLDS=-2, box_coder=BoxCoder((1.0, 1.0, 1.0, 1.0)), _loss_type="l1")
 
     def loss(logits, offsets):
         outputs = {"cls_logits": logits, "bbox_regression": offsets}
-        matches = [matcher(torchvision.ops.box_iou(target["boxes"], anchors)) for target in targets]
+        matches = [match(target["boxes"], anchors) for target in targets]
         return (
-            RetinaNetClassificationHead.compute_loss(head, targets, outputs, matches),
+            classification(head, targets, outputs, matches),
             RetinaNetRegressionHead.compute_loss(head, targets, outputs, [anchors] * len(targets), matches),
         )
 
@@ -74,8 +96,8 @@ def logits_and_targets(*shape):
     return initial_logits(*shape), (torch.rand(shape) < 1e-4).float()
 
 
-def torchvision_sigmoid_focal_loss(logits, targets, **settings):
-    return with_backward(partial(torchvision.ops.sigmoid_focal_loss, targets=targets, **settings), logits)
+def torchvision_sigmoid_focal_loss(logits, targets, wrap=eager, **settings):
+    return with_backward(partial(wrap(torchvision.ops.sigmoid_focal_loss), targets=targets, **settings), logits)
 
 
 def dense(*shape, note="", **settings):
@@ -91,6 +113,7 @@ BENCHMARKS = [
         differentiable=1,
         options={"reduction": "sum"},
         peers={"torchvision": torchvision_sigmoid_focal_loss},
+        cpu_peers={"compiled torchvision": compiled_peer(torchvision_sigmoid_focal_loss)},
         headline=[dense(2, 120_087, 91, goal=10)],
         typical=dense(2, 8400, 80),
         sweep=[
@@ -105,6 +128,7 @@ BENCHMARKS = [
         "focal_loss",
         differentiable=1,
         peers={"torchvision": torchvision_focal_loss},
+        cpu_peers={"compiled torchvision": compiled_peer(torchvision_focal_loss)},
         headline=[sized(2, 120_087, 91, goal=10)],
         typical=sized(2, 8400, 80),
         sweep=[
@@ -118,6 +142,7 @@ BENCHMARKS = [
         function=retinanet_loss,
         differentiable=2,
         peers={"torchvision": torchvision_retinanet_loss},
+        cpu_peers={"compiled torchvision": compiled_retinanet_loss},
         headline=[RETINANET(goal=10), DENSE_RETINANET(goal=100)],
         memory=[DENSE_RETINANET(most_bytes=20e6, warm_up=partial(retinanet_inputs, 2, ORDINARY, 64))],
         gpu_headline=[RETINANET(goal=10), DENSE_RETINANET(goal=30)],

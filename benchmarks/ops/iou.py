@@ -5,7 +5,7 @@ import torch
 import torchvision
 
 from benchmarks.cases import Benchmark, Case
-from benchmarks.implementation import Implementation, compiled, with_backward
+from benchmarks.implementation import Implementation, compiled, compiled_peer, eager, with_backward
 from benchmarks.inputs import corners, seed
 from fastdet.ops.iou import reference
 
@@ -15,8 +15,8 @@ def box_iou_inputs(rows, columns):
     return tuple(corners(torch.rand(count, 2), 0.05 + 0.4 * torch.rand(count, 2)) for count in (rows, columns))
 
 
-def torchvision_box_iou(boxes1, boxes2):
-    return Implementation(lambda: torchvision.ops.box_iou(boxes1, boxes2))
+def torchvision_box_iou(boxes1, boxes2, wrap=eager):
+    return Implementation(partial(wrap(torchvision.ops.box_iou), boxes1, boxes2))
 
 
 def powerboxes_iou(boxes1, boxes2, function="iou_distance"):
@@ -29,8 +29,8 @@ def pairs(rows, columns, **settings):
     return Case(f"{rows:,} x {columns:,}", partial(box_iou_inputs, rows, columns), **settings)
 
 
-def torchvision_with_backward(name, boxes1, boxes2):
-    return with_backward(getattr(torchvision.ops, name), boxes1, boxes2)
+def torchvision_with_backward(name, boxes1, boxes2, wrap=eager):
+    return with_backward(wrap(getattr(torchvision.ops, name)), boxes1, boxes2)
 
 
 def pairs_with_backward(rows, columns, **settings):
@@ -42,6 +42,7 @@ def differentiated(name, **sections):
         name,
         differentiable=2,
         peers={"torchvision": partial(torchvision_with_backward, name)},
+        cpu_peers={"compiled torchvision": compiled_peer(partial(torchvision_with_backward, name))},
         headline=[pairs_with_backward(2000, 2000, goal=30)],
         typical=pairs_with_backward(1000, 1000),
         gpu_headline=[pairs_with_backward(10_000, 10_000)],
@@ -57,6 +58,7 @@ BENCHMARKS = [
         "box_iou",
         peers={"torchvision": torchvision_box_iou},
         cpu_peers={
+            "compiled torchvision": compiled_peer(torchvision_box_iou),
             "powerboxes": powerboxes_iou,
             "powerboxes parallel": partial(powerboxes_iou, function="parallel_iou_distance"),
         },

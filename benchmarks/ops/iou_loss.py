@@ -4,7 +4,7 @@ import torch
 import torchvision
 
 from benchmarks.cases import Benchmark, Case
-from benchmarks.implementation import with_backward
+from benchmarks.implementation import compiled_peer, eager, with_backward
 from benchmarks.inputs import corners, seed
 
 
@@ -15,8 +15,9 @@ def predictions_and_truths(count):
     return predicted, corners(centres, sizes)
 
 
-def torchvision_loss(name, predicted, truths, reduction):
-    return with_backward(lambda boxes: getattr(torchvision.ops, name)(boxes, truths, reduction), predicted)
+def torchvision_loss(name, predicted, truths, reduction, wrap=eager):
+    loss = wrap(getattr(torchvision.ops, name))
+    return with_backward(lambda boxes: loss(boxes, truths, reduction), predicted)
 
 
 def pairs(count, **settings):
@@ -29,6 +30,7 @@ def benchmark(name, **sections):
         differentiable=1,
         options={"reduction": "sum"},
         peers={"torchvision": partial(torchvision_loss, name)},
+        cpu_peers={"compiled torchvision": compiled_peer(partial(torchvision_loss, name))},
         headline=[pairs(100_000, goal=10)],
         typical=pairs(100_000),
         gpu_headline=[pairs(100_000)],

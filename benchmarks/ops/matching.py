@@ -6,7 +6,7 @@ from torchvision.models.detection._utils import SSDMatcher
 
 from benchmarks import inputs
 from benchmarks.cases import Benchmark, Case
-from benchmarks.implementation import Implementation
+from benchmarks.implementation import Implementation, compiled_peer, eager
 from benchmarks.inputs import SSD_PRIORS, SSD_SIZES, truths
 from benchmarks.peers import prior_corners
 
@@ -19,14 +19,17 @@ def torchvision_targets(boxes, labels):
     return [{"boxes": b[ids >= 0], "labels": ids[ids >= 0] + 1} for b, ids in zip(boxes, labels, strict=True)]
 
 
-def torchvision_match(targets, anchors):
-    matcher = SSDMatcher(0.5)
-    return [matcher(torchvision.ops.box_iou(target["boxes"], anchors)) for target in targets]
+def torchvision_match_image(boxes, anchors):
+    return SSDMatcher(0.5)(torchvision.ops.box_iou(boxes, anchors))
 
 
-def torchvision_match_priors(priors, boxes, labels):
+def torchvision_match(targets, anchors, match=torchvision_match_image):
+    return [match(target["boxes"], anchors) for target in targets]
+
+
+def torchvision_match_priors(priors, boxes, labels, wrap=eager):
     targets, anchors = torchvision_targets(boxes, labels), prior_corners(priors)
-    return Implementation(lambda: torchvision_match(targets, anchors), torch.stack)
+    return Implementation(partial(torchvision_match, targets, anchors, wrap(torchvision_match_image)), torch.stack)
 
 
 def up_to(batch, most, **settings):
@@ -37,6 +40,7 @@ BENCHMARKS = [
     Benchmark(
         "match_priors",
         peers={"torchvision": torchvision_match_priors},
+        cpu_peers={"compiled torchvision": compiled_peer(torchvision_match_priors, dynamic=True)},
         headline=[up_to(32, most, goal=30) for most in (8, 40)],
         typical=Case("batch 8", partial(match_priors_inputs, 8, 8)),
         sweep=[

@@ -5,6 +5,7 @@ import torch
 import torchvision
 
 import fastdet
+from benchmarks import spot_checks
 from benchmarks.cases import Benchmark, Case
 from benchmarks.implementation import Implementation
 from benchmarks.inputs import seed
@@ -72,7 +73,12 @@ def assert_nearly_alike(got, wanted, slack):
     assert_keep_alike(got, wanted, 6 * slack)
 
 
-NMS = {"function": fastdet.ops.nms, "check": assert_nearly_alike, "waits_for_gpu": True}
+NMS = {
+    "function": fastdet.ops.nms,
+    "check": assert_nearly_alike,
+    "spot_check": spot_checks.greedy,
+    "waits_for_gpu": True,
+}
 BENCHMARKS = [
     Benchmark(
         "rotated box_iou",

@@ -3,6 +3,7 @@ from functools import partial
 import cv2
 import torch
 
+from benchmarks import spot_checks
 from benchmarks.cases import Benchmark, Case
 from benchmarks.implementation import Implementation
 from benchmarks.ops.suppression import nms_inputs
@@ -43,6 +44,7 @@ BENCHMARKS = [
         "soft_nms",
         cpu_peers={"OpenCV": opencv_soft_nms},
         check=assert_score_alike,
+        spot_check=spot_checks.gaussian_decay,
         waits_for_gpu=True,
         headline=[case(5000, goal=30), case(5000, "sparse", "linear", goal=30)],
         typical=Case("1,000", partial(boxes_and_scores, 1000)),

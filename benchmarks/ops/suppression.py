@@ -5,6 +5,7 @@ import pytest
 import torch
 import torchvision
 
+from benchmarks import spot_checks
 from benchmarks.cases import Benchmark, Case
 from benchmarks.implementation import Implementation
 from benchmarks.inputs import ARRANGEMENTS, seed
@@ -128,6 +129,7 @@ BENCHMARKS = [
         cpu_peers=CPU_PEERS
         | {"powerboxes": powerboxes_nms, "powerboxes R-tree": partial(powerboxes_nms, function="rtree_nms")},
         check=assert_keep_alike,
+        spot_check=spot_checks.greedy,
         waits_for_gpu=True,
         headline=[
             Case("100 boxes", boxes(100, "sparse"), goal=3, goal_peer="torchvision"),
@@ -173,6 +175,7 @@ BENCHMARKS = [
         peers={"torchvision": torchvision_batched_nms},
         cpu_peers={name: batched(peer) for name, peer in CPU_PEERS.items()},
         check=assert_keep_alike,
+        spot_check=spot_checks.greedy,
         waits_for_gpu=True,
         headline=[in_classes(5000, 80, goal=10)],
         typical=Case("5,000", partial(batched_nms_inputs, 5000, 80)),

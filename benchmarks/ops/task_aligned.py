@@ -8,7 +8,6 @@ import fastdet
 from benchmarks.cases import Benchmark, Case
 from benchmarks.implementation import Implementation, with_backward
 from benchmarks.inputs import corners
-from fastdet.ops.task_aligned import reference
 
 STRIDES = (8, 16, 32)
 GAINS = SimpleNamespace(box=7.5, cls=0.5, dfl=1.5)
@@ -117,13 +116,6 @@ def ultralytics_assignment(scores, predicted, points, boxes, labels, top_k=10, s
     return Implementation(partial(assigner, scores, predicted, points, *padded), lambda found: (found[2].sum(2),))
 
 
-def compiled_assignment(*arguments):
-    """Each image has its own number of truths, so it cannot be one graph with fixed sizes."""
-    rule = reference.Rule(top_k=10, second_top_k=None, alpha=0.5, beta=6.0, min_side=16.0, enlarge_below=16.0, eps=1e-9)
-    function = torch.compile(reference.assign_task_aligned, dynamic=True)
-    return Implementation(partial(function, *arguments, *rule), lambda found: found[1:])
-
-
 def cases(model, generate, goals=(None, None), **settings):
     labels = (f"{model}, batch 16, 4 to 60 truths", f"{model}, batch 16, 100 to 600 small truths")
     return [
@@ -138,6 +130,7 @@ def loss_benchmark(model, generate, function, peer, differentiable, **others):
         function=function,
         differentiable=differentiable,
         peers={"Ultralytics": peer},
+        ragged=True,
         headline=cases(model, generate, (8, 100)),
         memory=cases(model, generate, most_bytes=20e6, warm_up=partial(generate, 2, ORDINARY, side=160)),
         gpu_headline=cases(model, generate, (10, 30), goal_peer="Ultralytics"),
@@ -162,7 +155,7 @@ BENCHMARKS = [
         differentiable=2,
         sweep=[
             *(Case(label, generate) for label, generate in SHAPES.items()),
-            Case("batch 2, 5,000 truths", partial(loss_inputs, 2, PACKED), too_slow=("reference",)),
+            Case("batch 1, 5,000 truths", partial(loss_inputs, 1, PACKED)),
         ],
     ),
     loss_benchmark("YOLO26", partial(loss_inputs, bins=1, heads=2), yolo26_loss, ultralytics_yolo26, differentiable=4),
@@ -177,7 +170,7 @@ BENCHMARKS = [
         peers={"Ultralytics": ultralytics_assignment},
         # Which points with a target of 0 the peer counts as positive depends on the order of ties.
         read=lambda found: (found.targets,),
-        compiled=compiled_assignment,
+        ragged=True,
         headline=cases("YOLO11", assignment_inputs),
         typical=Case("batch 4", partial(assignment_inputs, 4, ORDINARY)),
         gpu_others=cases("YOLO11", assignment_inputs),
