@@ -8,15 +8,23 @@ import time
 from pathlib import Path
 
 FOLDER = Path(__file__).parent
-PARTS = sorted(path.stem.removeprefix("test_") for path in FOLDER.glob("test_*.py"))
-# fastdet's kernels ask for huge pages, so every library is given them. They would blur the small peaks of `footprint`.
+# fastdet's kernels ask for huge pages, so where they race other code, all code is given them.
 HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+PARTS = {
+    "operators": HUGE_PAGES,
+    "hosts": HUGE_PAGES,
+    "models": HUGE_PAGES,
+    "deployment": {},
+    "footprint": {},
+    "loading": {},
+}
 
 
 def passes(part, options):
-    command = [sys.executable, "-m", "pytest", FOLDER / f"test_{part}.py", "-q", "-rfE", "--tb=short", *options]
+    command = [sys.executable, "-m", "pytest", FOLDER / f"test_{part}.py", "-q", "-rfE", "--tb=short"]
+    command += ["--benchmark-quiet", "--benchmark-columns=median", *options]
     started = time.perf_counter()
-    status = subprocess.call(command, env=os.environ | ({} if part == "footprint" else HUGE_PAGES))
+    status = subprocess.call(command, env=os.environ | PARTS[part])
     print(f"{part} took {time.perf_counter() - started:.0f} s", flush=True)
     return status == 0
 

@@ -4,7 +4,6 @@ import itertools
 from contextlib import suppress
 from dataclasses import dataclass
 
-import timm
 import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -26,22 +25,16 @@ SIDE = 300
 REPEATS = 20  # of a list of images, so that it outlasts the stopwatch
 
 
-class ResNetSources(nn.Module):
-    """ResNet-18 for torchvision's SSD, which ships none: maps of 38, 19 and 10, and three of SSD's extra blocks."""
+class BorrowedSources(nn.Module):
+    """fastdet's backbone and neck in torchvision's SSD, which ships no ResNet, so that both train one network."""
 
-    def __init__(self):
+    def __init__(self, backbone):
         super().__init__()
-        self.body = timm.create_model("resnet18", features_only=True, out_indices=(2, 3, 4))
-        self.extras = nn.ModuleList(
-            nn.Sequential(nn.Conv2d(inputs, 128, 1), nn.ReLU(True), nn.Conv2d(128, 256, 3, *geometry), nn.ReLU(True))
-            for inputs, geometry in ((512, (2, 1)), (256, (1, 0)), (256, (1, 0)))
-        )
+        model = fastdet.SSD300(1, backbone)
+        self.body, self.out_channels = nn.Sequential(model.backbone, model.neck), model.neck.channels
 
     def forward(self, images):
-        sources = self.body(images)
-        for extra in self.extras:
-            sources.append(extra(sources[-1]))
-        return {str(level): source for level, source in enumerate(sources)}
+        return {str(level): source for level, source in enumerate(self.body(images))}
 
 
 @dataclass(frozen=True)
@@ -50,21 +43,22 @@ class Job:
     backbone: str
     batch_size: int
     workers: int
+    precision: str = "auto"
 
-    def _torchvision_model(self, classes, tuned):
-        """As it comes, or `tuned`: in channels-last, to be run at fastdet's precision."""
+    def _torchvision_model(self, classes):
+        """In its best form, which is channels-last."""
         torch.manual_seed(0)
         model = ssd300_vgg16(weights_backbone=None, num_classes=classes + 1)
         if self.backbone != "vgg16":
-            model = ssd.SSD(ResNetSources(), model.anchor_generator, (SIDE, SIDE), classes + 1)
-        torch.backends.cudnn.benchmark = tuned
-        layout = torch.channels_last if tuned else torch.contiguous_format
+            model = ssd.SSD(BorrowedSources(self.backbone), model.anchor_generator, (SIDE, SIDE), classes + 1)
+        torch.backends.cudnn.benchmark = True
+        layout = torch.channels_last
         model.backbone.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous(memory_format=layout))
         return model.to(self.device, memory_format=layout)
 
-    def _precision(self, tuned):
+    def _autocast(self):
         device = torch.device(self.device)
-        return hardware.autocast(device, hardware.choose_dtype(device) if tuned else torch.float32)
+        return hardware.autocast(device, hardware.choose_dtype(device, self.precision))
 
     def _batches(self, load, keys):
         options = {"num_workers": self.workers, "pin_memory": self.device == "cuda"}
@@ -73,10 +67,10 @@ class Job:
     def _images(self, batch):
         return batch.to(self.device, non_blocking=True) / 255
 
-    def train_torchvision(self, data, watch, tuned, loader=torchvision_loader):
+    def train_torchvision(self, data, watch, loader=torchvision_loader):
         split = read_dataset(data).splits["train"]
-        model = self._torchvision_model(len(split.classes), tuned).train()
-        optimizer = torch.optim.SGD(model.parameters(), LEARNING_RATE, momentum=0.9, weight_decay=5e-4, fused=tuned)
+        model = self._torchvision_model(len(split.classes)).train()
+        optimizer = torch.optim.SGD(model.parameters(), LEARNING_RATE, momentum=0.9, weight_decay=5e-4, fused=True)
         with suppress(Finished):
             keys = itertools.cycle(range(len(split)))
             for images, boxes, labels, counts in self._batches(loader(split), keys):
@@ -84,7 +78,7 @@ class Job:
                 targets = [
                     {"boxes": b, "labels": n} for b, n in zip(boxes.split(counts), labels.split(counts), strict=True)
                 ]
-                with self._precision(tuned):
+                with self._autocast():
                     loss = sum(model(self._images(images), targets).values())
                 optimizer.zero_grad()
                 loss.backward()
@@ -97,37 +91,49 @@ class Job:
         """The same job: every layer trains, with SGD and SSD's full augmentation."""
         settings = {"backbone": self.backbone, "batch_size": self.batch_size, "device": self.device}
         settings |= {"recipe": "paper", "learning_rate": LEARNING_RATE, "workers": self.workers}
+        settings |= {"input_size": SIDE, "tile": 0, "keep_aspect": False, "precision": self.precision}
         with register_optimizer_step_post_hook(watch.tick), suppress(Finished):
             fastdet.train(data, out, pretrained=False, validate_every=1000, progress=False, **settings)
 
-    def _torchvision_detections(self, weights, paths, tuned):
+    def _torchvision_detections(self, weights, paths):
         """For each batch, the detections of its images, on the CPU."""
         state = torch.load(weights)
-        model = self._torchvision_model(len(state["head.classification_head.module_list.0.bias"]) // 4 - 1, tuned)
+        model = self._torchvision_model(len(state["head.classification_head.module_list.0.bias"]) // 4 - 1)
         model.eval().load_state_dict(state)
 
         def load(index):
             return (transforms.resize(io.decode_image(str(paths[index]), mode="RGB"), [SIDE, SIDE]),)
 
         for (images,) in self._batches(load, range(len(paths))):
-            with torch.inference_mode(), self._precision(tuned):
+            with torch.inference_mode(), self._autocast():
                 found = model(self._images(images))
             counts = [len(image["scores"]) for image in found]
             columns = [torch.cat([image[name] for image in found]).cpu().split(counts) for name in found[0]]
             yield [dict(zip(found[0], image, strict=True)) for image in zip(*columns, strict=True)]
 
-    def predict_torchvision(self, weights, paths, watch, tuned):
+    def predict_torchvision(self, weights, paths, watch):
         with suppress(Finished):
-            for _ in self._torchvision_detections(weights, paths * REPEATS, tuned):
+            for _ in self._torchvision_detections(weights, paths * REPEATS):
                 watch.tick()
 
+    def _options(self):
+        return {
+            "device": self.device,
+            "precision": self.precision,
+            "batch_size": self.batch_size,
+            "min_score": SCORE_THRESHOLD,
+        }
+
     def predict_fastdet(self, weights, paths, watch):
-        predictor = fastdet.load(weights, device=self.device, batch_size=self.batch_size, min_score=SCORE_THRESHOLD)
+        predictor = fastdet.load(weights, **self._options())
         with suppress(Finished):
             for _ in itertools.islice(predictor.stream(paths * REPEATS), 0, None, self.batch_size):
                 watch.tick()
 
-    def evaluate_torchvision(self, weights, data, tuned):
+    def evaluate_fastdet(self, weights, data):
+        fastdet.evaluate(weights, data, "test", **self._options())
+
+    def evaluate_torchvision(self, weights, data):
         """With pycocotools, as torchvision's reference scripts do."""
         from pycocotools.coco import COCO
         from pycocotools.cocoeval import COCOeval
@@ -138,7 +144,7 @@ class Job:
             return [dict(zip(columns, row, strict=True), image_id=number, iscrowd=0) for row in values]
 
         split, truths, results = read_dataset(data).splits["test"], [], []
-        found = itertools.chain(*self._torchvision_detections(weights, [record.path for record in split], tuned))
+        found = itertools.chain(*self._torchvision_detections(weights, [record.path for record in split]))
         for number, (record, own) in enumerate(zip(split, found, strict=True)):
             scale = torch.tensor([record.width, record.height] * 2) / SIDE
             truths += rows(number, torch.tensor(record.boxes), record.labels + 1)

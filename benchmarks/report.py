@@ -1,4 +1,4 @@
-"""Writes the saved CPU results into the tables of docs/performance.md, and draws the README's chart."""
+"""Writes the saved CPU results into docs/performance.md and its chart, and prints the goals that were missed."""
 
 import json
 import re
@@ -10,26 +10,13 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from benchmarks.cases import LAYOUTS
+from benchmarks.conftest import RESULTS
 from benchmarks.ops import all_benchmarks, all_cases
 
-RESULTS = Path(__file__).parent / "results"
 DOCS = Path(__file__).parent.parent / "docs"
+BOTH_SIDES = "plain seconds", "accelerated seconds"
+RUNTIMES = "ONNX Runtime", "OpenVINO"
 HOST_COLUMNS = ["ms before", "After", "Ratio", "Box work before, ms", "After"]
-CHARTED = {
-    "task_aligned_loss: YOLO11, batch 16, 4 to 60 truths": "YOLO11's loss with backward, batch 16",
-    "focal_loss: RetinaNet's whole loss, up to 16 truths": "RetinaNet's loss with backward, batch 2",
-    "match_queries: batch 16, up to 16 truths": "DETR's matcher, batch 16",
-    "multiclass_nms: YOLO's prediction, 16 x 84 x 8,400": "YOLO's NMS in prediction, batch 16",
-    "rotated nms: 5,000 clustered": "rotated nms, 5,000 boxes",
-    "soft_nms: 5,000 clustered, gaussian": "soft_nms, 5,000 boxes",
-    "nms: 1,000 clustered": "nms, 1,000 boxes",
-    "nms: 10,000 clustered": "nms, 10,000 boxes",
-    "batched_nms: 5,000 in 80 classes": "batched_nms, 5,000 boxes",
-    "box_iou: 2,000 x 2,000": "box_iou, 2,000 x 2,000",
-    "decode_boxes: batch 32": "decode_boxes, batch 32",
-    "multibox_loss: batch 32, 20 classes": "multibox_loss with backward, batch 32",
-    "ssd_detect: batch 32, 20 classes": "ssd_detect, batch 32",
-}
 
 
 def figure(value):
@@ -50,6 +37,8 @@ def job(name):
 
 
 def table(header, rows):
+    if not rows:
+        return "Not measured."
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
 
 
@@ -59,14 +48,16 @@ def own_time(row, build="fastdet"):
 
 
 def fastest_peer(row):
-    """Another library, or plain PyTorch."""
-    return min((name for name in row if not re.match("fastdet|avx2", name)), key=row.get)
+    """Another library or plain PyTorch, eager or compiled."""
+    return min((name for name in row if not is_ours(name)), key=row.get)
 
 
 def fastest_library(row):
     """Against which goals are set. It is the reference where no other library has the operator."""
     return min(
-        (name for name in row if not re.search("fastdet|avx2|reference", name)), key=row.get, default="reference"
+        (name for name in row if not re.search("fastdet|avx2|reference|compiled", name)),
+        key=row.get,
+        default="reference",
     )
 
 
@@ -74,44 +65,58 @@ def setting(results):
     facts = results["setting"]
     versions = ", ".join(f"{name} {version}" for name, version in facts["versions"].items())
     machine = f"{facts['processor']}, {facts['threads']} threads, {facts['instruction sets'].split(',')[0]}"
-    return f"Measured on {machine}, {facts['system']}, built with {facts['compiler']}.\nVersions: {versions}."
+    build = f"{facts['system']}, built with {facts['compiler']}"
+    return f"Measured on {machine}, {build}, with seed {facts['seed']}.\nVersions: {versions}."
+
+
+def rows_with(results, section, *columns):
+    """A row that lacks a figure is from a run that failed, which `failures` tells."""
+    return {name: row for name, row in results.get(section, {}).items() if all(column in row for column in columns)}
 
 
 def measured_cases(results):
-    return [
-        (case, results["headline"][case.name]) for case in all_cases("headline") if case.name in results["headline"]
-    ]
+    rows = {name: row for name, row in rows_with(results, "headline", "fastdet").items() if not all(map(is_ours, row))}
+    return [(case, rows[case.name]) for case in all_cases("headline") if case.name in rows]
+
+
+def is_ours(name):
+    return name.startswith(("fastdet", "avx2"))
+
+
+def failures(results):
+    lines = [f"- {job(name)}: {', '.join(row)}" for name, row in results.get("failed", {}).items()]
+    return "\n".join(
+        ["**These failed to run, or failed their check, so their rows are unconfirmed:**", "", *lines]
+    ) * bool(lines)
 
 
 def missed_goals(results):
-    """A goal holds with AVX2 too, and includes being ahead of the reference in both its forms."""
+    """A goal holds with AVX2 too, and includes being ahead of every alternative."""
     for case, row in measured_cases(results):
         peer = case.goal_peer or fastest_library(row)
         for build in ("fastdet", "avx2"):
             if ours := own_time(row, build):
-                if case.goal and row[peer] / ours < case.goal:
+                if case.goal and peer in row and row[peer] / ours < case.goal:
                     yield f"{case.name}: {build} is {times(row[peer] / ours)} {peer}, short of {case.goal:g}x"
-                if any(seconds < ours for name, seconds in row.items() if name.endswith("reference")):
-                    yield f"{case.name}: {build} is behind the reference"
-    for name, row in results.get("host training", {}).items():
+                if row[fastest_peer(row)] < ours:
+                    yield f"{case.name}: {build} is behind {fastest_peer(row)}"
+    for name, row in rows_with(results, "host training", *BOTH_SIDES).items():
         if (share := row["accelerated box seconds"] / row["accelerated seconds"]) >= 0.01:
             yield f"{name}: box work is {share:.1%} of an accelerated step, not under 1%"
-    for name, row in results.get("host validation", {}).items():
+    for name, row in rows_with(results, "host validation", *BOTH_SIDES).items():
         if "val()" in name and (ratio := row["plain seconds"] / row["accelerated seconds"]) < 2:
             yield f"{name}: {times(ratio)}, short of 2x"
 
 
 def headline(results):
     def cells(case, row):
-        ours, with_avx2 = own_time(row), own_time(row, "avx2")
-        library, best = fastest_library(row), row[fastest_peer(row)]
-        others = map(milliseconds, map(row.get, ("torchvision", "reference", "compiled reference")))
-        named = "" if library == "reference" else f"{library} {milliseconds(row[library])}"
-        ratios = (times(best / seconds) if seconds else "" for seconds in (ours, with_avx2))
-        return job(case.name), milliseconds(ours), milliseconds(with_avx2), *others, named, *ratios
+        ours, best, library = own_time(row), fastest_peer(row), fastest_library(row)
+        ratios = (times(row[best] / seconds) if seconds else "" for seconds in (ours, own_time(row, "avx2")))
+        uncompiled = "" if library in ("reference", best) else f"{library} {milliseconds(row[library])}"
+        return job(case.name), milliseconds(ours), f"{best} {milliseconds(row[best])}", *ratios, uncompiled
 
-    header = ["Job", "fastdet", "With AVX2", "torchvision", "Reference", "Compiled reference", "Fastest library"]
-    return table([*header, "Ratio", "With AVX2"], [cells(*measured) for measured in measured_cases(results)])
+    header = ["Job", "fastdet, ms", "Fastest alternative, ms", "Ratio", "With AVX2", "Fastest library, if another, ms"]
+    return table(header, [cells(*measured) for measured in measured_cases(results)])
 
 
 def layouts(results):
@@ -124,9 +129,12 @@ def layouts(results):
         return job(name), milliseconds(contiguous[sets[0]]), *texts
 
     names = [f"{each.operator}: {each.typical.label}" for each in all_benchmarks() if each.typical]
-    measured = {name: [results["sweep"].get(f"{name}, {layout}") for layout in LAYOUTS] for name in names}
+    measured = {name: [results.get("sweep", {}).get(f"{name}, {layout}") for layout in LAYOUTS] for name in names}
     header = ["Job", "Contiguous, ms", "Permuted", "Channels-first"]
-    return table(header, [cells(name, *rows) for name, rows in measured.items() if all(rows)])
+    return table(
+        header,
+        [cells(name, *rows) for name, rows in measured.items() if all(row and set(sets) <= set(row) for row in rows)],
+    )
 
 
 def sweep(results):
@@ -134,10 +142,11 @@ def sweep(results):
         return name.partition(":")[0]
 
     def cells(operator, names):
-        rows = {name.partition(": ")[2]: results["sweep"][name] for name in names}
-        sets = results["setting"]["instruction sets"].split(", ")
+        rows = {name.partition(": ")[2]: measured[name] for name in names}
         peers = {label: row.get("torchvision", row.get("reference")) for label, row in rows.items()}
         ratios = {label: peer / rows[label][sets[0]] for label, peer in peers.items() if peer}
+        if not ratios:
+            return f"`{operator}`", str(len(rows)), *[""] * 4
         worst = min(ratios, key=ratios.get)
         share = min(row[sets[0]] / row.get("avx2", row[sets[0]]) for row in rows.values())
         baseline = min(peer / rows[label]["baseline"] for label, peer in peers.items() if peer)
@@ -150,35 +159,73 @@ def sweep(results):
             f"{share:.0%}" if "avx512" in sets else "",
         )
 
+    sets = results["setting"]["instruction sets"].split(", ")
+    measured = rows_with(results, "sweep", *sets)
     header = ["Operator", "Cases", "Median ratio", "Lowest ratio", "Lowest on the baseline", "AVX2's lowest share"]
-    return table(header, [cells(*group) for group in groupby(sorted(results["sweep"], key=operator_of), operator_of)])
+    return table(header, [cells(*group) for group in groupby(sorted(measured, key=operator_of), operator_of)])
 
 
 def memory(results):
     rows = [
         (job(name), f"{row['bytes'] / 1e6:.1f}" if row["bytes"] > 1e6 else "under 1")
-        for name, row in results["memory"].items()
+        for name, row in rows_with(results, "memory").items()
     ]
     return table(["Job", "MB beyond inputs and outputs"], rows)
 
 
 def start_up(results):
-    return table(["Step", "ms"], [(name, milliseconds(row["seconds"])) for name, row in results["start-up"].items()])
+    return table(
+        ["Step", "ms"], [(name, milliseconds(row["seconds"])) for name, row in rows_with(results, "start-up").items()]
+    )
 
 
 def models(results):
-    def cells(name, row):
-        peers = (f"{figure(row[peer])} ({times(row['fastdet'] / row[peer])})" for peer in peer_names)
-        return job(name), figure(row["fastdet"]), *peers
+    rows = [
+        (job(name), figure(row["fastdet"]), figure(row["torchvision"]), f"{row['fastdet'] / row['torchvision']:.2f}x")
+        for name, row in rows_with(results, "models", "fastdet", "torchvision").items()
+    ]
+    return table(["Images per second", "fastdet", "torchvision", "Ratio"], rows)
 
-    peer_names = ("torchvision", "torchvision tuned")
-    rows = [cells(*item) for item in results["images per second"].items()]
-    return table(["Images per second", "fastdet", *peer_names], rows)
+
+def _speeds(results, title, columns, extra_header, extra):
+    """The first column's ratio is against the faster of the last two, which are the runtimes."""
+
+    def cells(name, row):
+        rivals = [row[column] for column in columns[-2:] if column in row]
+        speeds = (figure(row[column]) if column in row else "" for column in columns)
+        return name, *speeds, f"{row[columns[0]] / max(rivals):.2f}x" if rivals else "", extra(row)
+
+    rows = [cells(*item) for item in rows_with(results, "deployment", "fastdet ONNX", columns[0]).items()]
+    return table([title, *(column.removesuffix(" int8") for column in columns), "Ratio", extra_header], rows)
+
+
+def deployment(results):
+    def in_bfloat16(row):
+        return figure(row["fastdet bfloat16"]) if "fastdet bfloat16" in row else ""
+
+    columns = ["fastdet", "fastdet ONNX", *RUNTIMES]
+    return _speeds(results, "Images per second in float32", columns, "fastdet in bfloat16", in_bfloat16)
+
+
+def int8(results):
+    def gain(row):
+        return f"{row['fastdet int8'] / row['fastdet ONNX']:.2f}x"
+
+    columns = [f"{name} int8" for name in ("fastdet", *RUNTIMES)]
+    costs = [
+        f"For a model trained on BCCD, int8 takes AP from {row['AP float32']:.3f} to {row['AP int8']:.3f}, at "
+        f"{times(row['speed-up'])} the speed in ONNX Runtime."
+        for row in rows_with(results, "int8", "speed-up").values()
+    ]
+    return "\n\n".join([_speeds(results, "Images per second in int8", columns, "Over fastdet ONNX", gain), *costs])
 
 
 def phases(results):
     names = ("loading", "forward", "loss", "backward", "optimiser")
-    rows = [(name, *(milliseconds(row[phase]) for phase in names)) for name, row in results["phases"].items()]
+    rows = [
+        (name, *(milliseconds(row.get(phase)) for phase in names))
+        for name, row in rows_with(results, "step phases").items()
+    ]
     return table(["ms per training step", *names], rows)
 
 
@@ -194,38 +241,42 @@ def _before_and_after(row):
 def host_training(results):
     rows = [
         (name, *_before_and_after(row), figure(row["plain bytes"] / 1e6), figure(row["accelerated bytes"] / 1e6))
-        for name, row in results.get("host training", {}).items()
+        for name, row in rows_with(results, "host training", "plain bytes", "accelerated bytes").items()
     ]
-    return table(["Training step", *HOST_COLUMNS, "Peak MB before", "After"], rows)
+    measured = rows_with(results, "host training", *BOTH_SIDES)
+    small = [name for name, row in measured.items() if row["plain seconds"] < 1.1 * row["accelerated seconds"]]
+    verdict = (
+        f"\n\n**The step gains less than a tenth in {len(small)} of these {len(measured)} jobs**: {'; '.join(small)}."
+    )
+    return table(["Training step", *HOST_COLUMNS, "Peak MB before", "After"], rows) + verdict * bool(small)
 
 
 def host_validation(results):
-    rows = [(name, *_before_and_after(row)) for name, row in results.get("host validation", {}).items()]
+    rows = [(name, *_before_and_after(row)) for name, row in rows_with(results, "host validation", *BOTH_SIDES).items()]
     return table(["Validation", *HOST_COLUMNS], rows)
 
 
 def draw_chart(results, path):
-    rows = [results["headline"][name] for name in CHARTED]
-    chart = Figure(figsize=(8.4, 6.4), layout="constrained")
+    """Every row of the headline table, in its order."""
+    rows = {case.name.replace(":", ",", 1): row for case, row in measured_cases(results)}
+    ratios = [row[fastest_peer(row)] / own_time(row) for row in rows.values()]
+    chart = Figure(figsize=(9, 1 + 0.21 * len(rows)), layout="constrained")
     axes = chart.subplots()
-    series = (
-        ("the usual library", "#1f5fa8", lambda row: "torchvision" if "torchvision" in row else fastest_library(row)),
-        ("the fastest alternative, plain PyTorch included", "#9cc3e6", fastest_peer),
-    )
-    for index, (label, colour, peer_of) in enumerate(series):
-        ratios = [row[peer_of(row)] / own_time(row) for row in rows]
-        places = [place + 0.4 * index - 0.2 for place in range(len(rows))]
-        bars = axes.barh(places, [ratio - 1 for ratio in ratios], 0.38, left=1, color=colour, label=f"against {label}")
-        peers = [re.sub(" parallel| by image", "", peer_of(row)) for row in rows]
-        axes.bar_label(
-            bars, [f"{times(r)} {peer}" for r, peer in zip(ratios, peers, strict=True)], padding=3, fontsize=8
-        )
-    axes.set(xscale="log", xlim=(1, 5000), ylim=(len(rows) - 0.4, -0.6))
-    axes.set_yticks(range(len(rows)), CHARTED.values())
+    bars = axes.barh(list(rows), [ratio - 1 for ratio in ratios], 0.7, left=1, color="#1f5fa8")
+    labels = [f"{times(ratio)} {fastest_peer(row)}" for ratio, row in zip(ratios, rows.values(), strict=True)]
+    for bar, ratio, label in zip(bars, ratios, labels, strict=True):
+        place = max(ratio, 1), bar.get_center()[1]
+        axes.annotate(label, place, (3, 0), textcoords="offset points", va="center", fontsize=8.5)
+    axes.set(xscale="log", xlim=(min(1, 0.9 * min(ratios)), 30_000), ylim=(len(rows) - 0.3, -0.7))
     axes.set_xticks([1, 10, 100, 1000], ["1x", "10x", "100x", "1,000x"])
-    axes.set_title(f"fastdet's speed-up on a CPU, with {results['setting']['threads']} threads", loc="left")
-    axes.spines[["top", "right"]].set_visible(False)
-    chart.legend(loc="outside lower right", ncols=2, frameon=False)
+    axes.minorticks_off()
+    axes.tick_params(labelsize=8.5, labeltop=True, length=0)
+    axes.grid(axis="x", color="0.88")
+    axes.set_axisbelow(True)
+    axes.spines[:].set_visible(False)
+    chart.suptitle(
+        f"fastdet's speed-up over the fastest alternative, on a CPU with {results['setting']['threads']} threads"
+    )
     with rc_context({"svg.hashsalt": "fastdet", "svg.fonttype": "none"}):
         chart.savefig(path, metadata={"Date": None})
 
@@ -238,15 +289,34 @@ def replace_block(page, name, text):
     return f"{before}{marker}\n{text}\n{rest[rest.index('<!-- end -->') :]}"
 
 
+BLOCKS = (
+    setting,
+    failures,
+    host_training,
+    host_validation,
+    models,
+    phases,
+    deployment,
+    int8,
+    headline,
+    sweep,
+    layouts,
+    memory,
+    start_up,
+)
+
+
 def main():
     results = json.loads((RESULTS / "cpu.json").read_text())
     path = DOCS / "performance.md"
     page = path.read_text()
-    for block in (setting, headline, sweep, layouts, memory, start_up, models, phases, host_training, host_validation):
+    for block in BLOCKS:
         page = replace_block(page, f"cpu {block.__name__}", block(results))
     path.write_text(page)
-    draw_chart(results, DOCS / "speed.svg")
+    if measured_cases(results):
+        draw_chart(results, DOCS / "speed.svg")
     print("\n".join(missed_goals(results)) or "Every goal is met.")
+    print(failures(results))
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ SAMPLED = 100  # of all boxes, and as many again of the kept ones
 
 
 def _overlaps(boxes, kept):
-    """Yields each sampled row, the places in `kept` of the boxes that are near it, and the reference's IoUs with them."""
+    """Yields each sampled row, the places in `kept` of the boxes near it, and the reference's IoUs with them."""
     if boxes.shape[1] == 5:
         reach = boxes[:, 2:4].norm(dim=1, keepdim=True) / 2
         fmt, hulls = "cxcywhr", torch.cat([boxes[:, :2] - reach, boxes[:, :2] + reach], dim=1)

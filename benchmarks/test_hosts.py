@@ -1,7 +1,5 @@
 """Other libraries' detectors before and after `fastdet.accelerate`. Each gets a fresh process."""
 
-import sys
-
 import pytest
 import torch
 
@@ -9,8 +7,6 @@ from benchmarks.hosts import steps, yolo_validation
 from benchmarks.hosts.detectors import DETECTORS
 from benchmarks.inputs import real_data
 from benchmarks.test_models import in_fresh_process
-
-ROUNDS = 2
 
 
 @pytest.fixture(autouse=True)
@@ -21,19 +17,26 @@ def _offline(monkeypatch, tmp_path):
         monkeypatch.setenv(name, str(value))
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's /proc")
-@pytest.mark.parametrize("name", DETECTORS)
-def test_steps(record, name):
-    for job, figures in in_fresh_process(steps.measure, name, ROUNDS).items():
+@pytest.fixture
+def save(record):
+    def run(section, row, figures, problem):
         for figure, value in figures.items():
-            if job == "validation":
-                record("host validation", f"{name}, a batch of {DETECTORS[name].batch}", figure, value)
-            else:
-                record("host training", f"{name}, {job}", figure, value)
+            record(section, row, figure, value)
+        record("failed", row, "accelerated", 1 if problem else None)
+        return problem
+
+    return run
 
 
-def test_yolo_validation(record, tmp_path):
-    for figure, value in in_fresh_process(
-        yolo_validation.measure, real_data("bccd"), tmp_path / "bccd", ROUNDS
-    ).items():
-        record("host validation", "YOLO11n, all of `val()`", figure, value)
+@pytest.mark.parametrize("name", DETECTORS)
+def test_steps(save, name):
+    rows = {job: ("host training", f"{name}, {job}") for job in ("ordinary", "crowded")}
+    rows["validation"] = "host validation", f"{name}, a batch of {DETECTORS[name].batch}"
+    problems = [save(*rows[job], *outcome) for job, outcome in in_fresh_process(steps.measure, name).items()]
+    assert not any(problems), "\n".join(filter(None, problems))
+
+
+def test_yolo_validation(save, tmp_path):
+    outcome = in_fresh_process(yolo_validation.measure, real_data("bccd"), tmp_path / "bccd")
+    problem = save("host validation", "YOLO11n, all of `val()`", *outcome)
+    assert not problem, problem

@@ -1,4 +1,4 @@
-"""SSD300 on the CPU, end to end, beside torchvision's: as it comes, and tuned to fastdet's precision and layout.
+"""SSD300 on the CPU, end to end, beside torchvision's with the same network, precision, layout and allocator.
 
 Each job gets a fresh process, so that no setting of one library helps or harms the other.
 """
@@ -11,18 +11,26 @@ import pytest
 import torch
 from torchvision.models.detection import ssd300_vgg16
 
-import fastdet
 from benchmarks.inputs import real_data
 from benchmarks.models import Job
 from benchmarks.stopwatch import Stopwatch
 from fastdet.data import read_dataset
-from fastdet.hardware import keep_freed_memory
+from fastdet.hardware import choose_dtype, keep_freed_memory
 from fastdet.models import load_model, save_model
 
-BATCH = 8
-STEPS = {"vgg16": (2, 3), "resnet18": (3, 20)}  # to warm up, and measured
-PREDICTED_BATCHES = (4, 12)
-librarys = pytest.mark.parametrize("library", ["fastdet", "torchvision tuned", "torchvision"])
+USUAL = str(choose_dtype(torch.device("cpu"))).removeprefix("torch.")
+# Each job, with its steps: those to warm up, and those that are measured.
+TRAINING = {
+    Job("cpu", "vgg16", 4, 0, USUAL): (2, 20),
+    Job("cpu", "resnet18", 8, 0, USUAL): (3, 40),
+    Job("cpu", "resnet18", 8, 0, "float32"): (3, 20),
+}
+INFERENCE, PREDICTED_BATCHES = Job("cpu", "vgg16", 8, 0, USUAL), (3, 20)
+libraries = pytest.mark.parametrize("library", ["fastdet", "torchvision"])
+
+
+def label(job):
+    return f"{job.backbone}, batch {job.batch_size}, {job.precision}"
 
 
 def in_fresh_process(function, *arguments):
@@ -46,49 +54,38 @@ def weights(tmp_path_factory):
     return folder
 
 
-def train(library, backbone, data, out):
-    job, watch = Job("cpu", backbone, BATCH, workers=0), Stopwatch("cpu", *STEPS[backbone])
+def train(library, job, steps, data, out):
+    keep_freed_memory()  # as fastdet's commands do
+    watch = Stopwatch("cpu", *steps)
     with watch.phases() as seconds:
         if library == "fastdet":
             job.train_fastdet(data, watch, out)
         else:
-            job.train_torchvision(data, watch, tuned="tuned" in library)
-    return watch.ticks_per_second * BATCH, dict(seconds)
+            job.train_torchvision(data, watch)
+    return watch.ticks_per_second * job.batch_size, dict(seconds)
 
 
-def predict(library, weights, data):
-    job, watch = Job("cpu", "vgg16", BATCH, workers=0), Stopwatch("cpu", *PREDICTED_BATCHES)
-    paths = sorted((data / "JPEGImages").iterdir())
-    if library == "fastdet":
-        keep_freed_memory()  # as `fastdet predict` does
-        job.predict_fastdet(weights / "fastdet", paths, watch)
-    else:
-        job.predict_torchvision(weights / "torchvision", paths, watch, tuned="tuned" in library)
-    return watch.ticks_per_second * BATCH
-
-
-def evaluate(library, weights, data):
+def infer(library, job, batches, weights, data):
+    """Images per second, by command."""
+    keep_freed_memory()
+    watch = Stopwatch("cpu", *batches)
+    getattr(job, f"predict_{library}")(weights / library, sorted((data / "JPEGImages").iterdir()), watch)
     images, started = len(read_dataset(data).splits["test"]), time.perf_counter()
-    if library == "fastdet":
-        keep_freed_memory()  # as `fastdet eval` does
-        fastdet.evaluate(weights / "fastdet", data, "test", device="cpu")
-    else:
-        Job("cpu", "vgg16", BATCH, workers=0).evaluate_torchvision(weights / "torchvision", data, "tuned" in library)
-    return images / (time.perf_counter() - started)
+    getattr(job, f"evaluate_{library}")(weights / library, data)
+    return {"predict": watch.ticks_per_second * job.batch_size, "eval": images / (time.perf_counter() - started)}
 
 
-@librarys
-@pytest.mark.parametrize("backbone", STEPS)
-def test_train(record, tmp_path, backbone, library):
-    speed, phases = in_fresh_process(train, library, backbone, real_data("bccd"), tmp_path / "run")
-    record("images per second", f"train: {backbone}", library, speed)
+@libraries
+@pytest.mark.parametrize("job", TRAINING, ids=label)
+def test_train(record, tmp_path, job, library):
+    speed, phases = in_fresh_process(train, library, job, TRAINING[job], real_data("bccd"), tmp_path / "run")
+    record("models", f"train: {label(job)}", library, speed)
     for phase, seconds in phases.items():
-        record("phases", f"{backbone}, {library}", phase, seconds)
+        record("step phases", f"{label(job)}, {library}", phase, seconds)
 
 
-@librarys
-@pytest.mark.parametrize(("command", "job"), [("predict", predict), ("eval", evaluate)])
-def test_inference(record, weights, command, job, library):
-    record(
-        "images per second", f"{command}: vgg16", library, in_fresh_process(job, library, weights, real_data("bccd"))
-    )
+@libraries
+def test_inference(record, weights, library):
+    speeds = in_fresh_process(infer, library, INFERENCE, PREDICTED_BATCHES, weights, real_data("bccd"))
+    for command, speed in speeds.items():
+        record("models", f"{command}: {label(INFERENCE)}", library, speed)

@@ -1,5 +1,7 @@
 """The benchmarks cover every operator, and time what they say. Nothing is timed here."""
 
+import json
+import shutil
 from collections import Counter
 from functools import partial
 from types import SimpleNamespace
@@ -7,8 +9,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import fastdet
+from benchmarks import report, spot_checks
 from benchmarks.hosts.clock import StepClock
+from benchmarks.hosts.steps import peak_tensor_bytes, take_turns
 from benchmarks.ops import all_benchmarks, all_cases
+from benchmarks.ops.rotated import rotated_nms_inputs
+from benchmarks.ops.suppression import batched_nms_inputs, nms_inputs
+from benchmarks.test_operators import UNRIVALLED
 from python_tests.ops.specs import operators
 
 
@@ -52,3 +60,73 @@ def test_the_step_clock_charges_both_passes_of_each_part(monkeypatch):
         clock.switch("network", loss)
         loss.backward()
     assert clock.seconds == {"network": 6000, "boxes": 333}
+
+
+def test_a_case_without_a_rival_has_a_spot_check():
+    assert [case.name for case in UNRIVALLED if not case.benchmark.spot_check] == []
+
+
+@pytest.mark.parametrize(
+    ("operator", "generate"),
+    [("nms", nms_inputs), ("nms", rotated_nms_inputs), ("batched_nms", partial(batched_nms_inputs, classes=3))],
+)
+def test_the_greedy_spot_check_notices_too_few_boxes_and_too_many(operator, generate):
+    arguments = generate(40)
+    kept = getattr(fastdet.ops, operator)(*arguments)
+    spot_checks.greedy(kept, *arguments)
+    for wrong in (kept[:-1], arguments[1].argsort(descending=True)):
+        with pytest.raises(AssertionError):
+            spot_checks.greedy(wrong, *arguments)
+
+
+def test_the_soft_spot_check_notices_another_decay_and_a_lost_box():
+    boxes, scores, _ = nms_inputs(40)
+    kept, decayed = fastdet.ops.soft_nms(boxes, scores)
+    spot_checks.gaussian_decay((kept, decayed), boxes, scores, "gaussian")
+    for wrong in (fastdet.ops.soft_nms(boxes, scores, sigma=0.45), (kept[:-1], decayed[:-1])):
+        with pytest.raises(AssertionError):
+            spot_checks.gaussian_decay(wrong, boxes, scores, "gaussian")
+
+
+def test_the_peak_counts_the_tensors_that_are_held_at_once():
+    with peak_tensor_bytes(figures := {}):
+        held = torch.empty(1000)
+        torch.empty(3000)
+        torch.empty(2000)
+    assert figures == {"bytes": held.nbytes + 4 * 3000}
+
+
+def test_twins_that_disagree_keep_their_figures_and_are_reported():
+    def step(model, is_first):
+        return {"seconds": model + is_first}, model
+
+    figures, problem = take_turns(step, {"plain": 5, "accelerated": 3}, 2, torch.testing.assert_close)
+    assert figures == {"plain seconds": 5, "accelerated seconds": 3}
+    assert "AssertionError" in problem
+
+
+def reported(results, folder, monkeypatch):
+    shutil.copy(report.DOCS / "performance.md", folder)
+    (folder / "cpu.json").write_text(json.dumps(results))
+    monkeypatch.setattr(report, "DOCS", folder)
+    monkeypatch.setattr(report, "RESULTS", folder)
+    report.main()
+    return (folder / "performance.md").read_text(), (folder / "speed.svg").read_text()
+
+
+def test_the_report_of_a_broken_run_shows_every_loss_and_failure(tmp_path, monkeypatch):
+    results = {
+        "setting": json.loads((report.RESULTS / "cpu.json").read_text())["setting"],
+        "headline": {
+            "nms: 100 boxes": {"fastdet": 0.002, "torchvision": 0.008, "compiled reference": 0.001},
+            "nms: 1,000 clustered": {"fastdet": 0.001},
+        },
+        "sweep": {"nms: 1 boxes": {"baseline": 0.001}},
+        "host training": {"SSD300, crowded": {"accelerated seconds": 1}},
+        "models": {"train: vgg16": {"fastdet": 5}},
+        "failed": {"nms: 1,000 clustered": {"torchvision": 1}},
+    }
+    page, chart = reported(results, tmp_path, monkeypatch)
+    assert "| `nms`, 100 boxes | 2 | compiled reference 1 | 0.5x |  | torchvision 8 |" in page
+    assert "0.5x compiled reference" in chart
+    assert "- `nms`, 1,000 clustered: torchvision" in page

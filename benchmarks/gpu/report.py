@@ -2,8 +2,9 @@
 
 import json
 
+from benchmarks.conftest import RESULTS
 from benchmarks.ops import all_cases
-from benchmarks.report import DOCS, RESULTS, figure, job, replace_block, table, times
+from benchmarks.report import DOCS, figure, job, replace_block, table, times
 
 BANDWIDTH = 3.0e12  # bytes per second that an H100 reaches in a plain copy
 MODEL_GOALS = {"train": 2, "predict": 8}

@@ -28,9 +28,9 @@ def timed(record):
 def test_train_and_predict(timed, tmp_path):
     bccd = real_data("bccd")
     timed("train", "fastdet", lambda watch: JOB.train_fastdet(bccd, watch, tmp_path / "run"))
-    model = timed("train", "torchvision", lambda watch: JOB.train_torchvision(bccd, watch, tuned=True))
-    timed("train", "torchvision, our loader", lambda watch: JOB.train_torchvision(bccd, watch, True, borrowed_loader))
+    model = timed("train", "torchvision", lambda watch: JOB.train_torchvision(bccd, watch))
+    timed("train", "torchvision, our loader", lambda watch: JOB.train_torchvision(bccd, watch, borrowed_loader))
     torch.save(model.state_dict(), weights := tmp_path / "weights.pth")
     paths = sorted((bccd / "JPEGImages").iterdir())
     timed("predict", "fastdet", lambda watch: JOB.predict_fastdet(weights, paths, watch))
-    timed("predict", "torchvision", lambda watch: JOB.predict_torchvision(weights, paths, watch, tuned=True))
+    timed("predict", "torchvision", lambda watch: JOB.predict_torchvision(weights, paths, watch))

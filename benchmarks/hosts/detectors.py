@@ -25,6 +25,7 @@ class Detector(NamedTuple):
     loss: Callable
     batch: int
     side: int
+    rounds: int = 3
     ordinary: tuple = FEW
     crowded: tuple = DENSE
     validate: Callable | None = None
@@ -84,7 +85,7 @@ def _imitate_training(classifiers, spread, background, model, inputs):
     model(inputs[0])
 
 
-def _torchvision(builder, network, classifiers, spread, background=None, *, batch=2, side=800):
+def _torchvision(builder, network, classifiers, spread, background=None, *, batch=2, side=800, rounds=2):
     return Detector(
         lambda side: builder(weights_backbone=None, **{} if builder is detection.ssd300_vgg16 else {"min_size": side}),
         network=attrgetter("transform", "backbone", *network),
@@ -95,6 +96,7 @@ def _torchvision(builder, network, classifiers, spread, background=None, *, batc
         loss=lambda model, inputs: sum(model(*inputs).values()),
         batch=batch,
         side=side,
+        rounds=rounds,
         validate=lambda model, inputs: model(inputs[0]),
         before_validation=partial(_imitate_training, classifiers, spread, background),
     )
@@ -129,7 +131,7 @@ DETECTORS = {
     "YOLO11n": _yolo("yolo11n"),
     "YOLO26n": _yolo("yolo26n"),
     "SSD300": _torchvision(
-        detection.ssd300_vgg16, ["head"], attrgetter("head.classification_head.module_list"), 1, 7.5, side=300
+        detection.ssd300_vgg16, ["head"], attrgetter("head.classification_head.module_list"), 1, 7.5, side=300, rounds=3
     ),
     "RetinaNet": _torchvision(
         detection.retinanet_resnet50_fpn, ["head"], lambda model: [model.head.classification_head.cls_logits], 0.5

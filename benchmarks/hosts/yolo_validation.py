@@ -13,6 +13,7 @@ from torchvision.ops import box_convert
 import fastdet
 from benchmarks.hosts.steps import take_turns
 from fastdet.data import read_dataset
+from fastdet.hardware import keep_freed_memory
 
 QUIET = {"device": "cpu", "workers": 0, "plots": False, "verbose": False, "exist_ok": True}
 
@@ -36,7 +37,7 @@ def _write_data(source, folder):
     return folder / "data.yaml"
 
 
-def _validate(settings, model):
+def _validate(settings, model, is_first):
     started = time.perf_counter()
     # In larger batches the host's NMS may reach its time limit, and skip images.
     metrics = model.val(split="test", batch=4, **settings)
@@ -49,7 +50,8 @@ def _check(plain, accelerated):
     torch.testing.assert_close(accelerated, plain, rtol=0.01, atol=1e-6)
 
 
-def measure(source, folder, rounds, side=640):
+def measure(source, folder, side=640):
+    keep_freed_memory()
     threads = torch.get_num_threads()
     from ultralytics import YOLO, utils
 
@@ -62,4 +64,4 @@ def measure(source, folder, rounds, side=640):
     learner.train(epochs=1, batch=2, nbs=2, warmup_epochs=0, amp=False, **settings)
     weights = learner.trainer.last
     models = {"plain": YOLO(weights), "accelerated": fastdet.accelerate(YOLO(weights))}
-    return take_turns(partial(_validate, settings), models, rounds, _check)
+    return take_turns(partial(_validate, settings), models, 1, _check)
