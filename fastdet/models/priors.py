@@ -18,6 +18,7 @@ _SMALL_OBJECT_QUANTILE = 0.03  # not the minimum, which is often a slip of the m
 _SSD512_FROM = 448  # the input's longer side
 _SSD512_SIZES = (35.84, 76.8, 153.6, 230.4, 307.2, 384.0, 460.8, 537.6)
 _SSD512_RATIOS = ((2,), (2, 3), (2, 3), (2, 3), (2, 3), (2,), (2,))
+_SHARED_SIZE, _SHARED_RATIOS = 3, (1.6, 2.8)  # the size is in steps
 
 
 def level_count(input_size: Size) -> int:
@@ -82,6 +83,12 @@ class PriorLayout:
         side, sizes, ratios = (512, _SSD512_SIZES, _SSD512_RATIOS) if len(maps) == 7 else (300, cls.sizes, cls.ratios)
         scale = math.sqrt(math.prod(input_size)) / side
         return cls(maps, steps, [round(size * scale, 2) for size in sizes], ratios, input_size=input_size)
+
+    @classmethod
+    def for_shared_head(cls, input_size: Size, maps: Sequence[Size], steps: Sequence[Size]) -> Self:
+        """The same priors on every level, in units of its step."""
+        sizes = [_SHARED_SIZE * across for across, _ in steps]
+        return cls(maps, steps, [*sizes, 2 * sizes[-1]], [_SHARED_RATIOS] * len(maps), input_size=input_size)
 
     @property
     def per_cell(self) -> list[int]:

@@ -20,7 +20,7 @@ from fastdet.training.input_choice import choose_framing, is_size_open
 from fastdet.training.settings import Settings, size_setting
 from fastdet.training.speed import affordable_pixels
 
-_YOLO_SETTINGS = ("head", "grid_size", "boxes_per_cell", "hidden", "dropout")
+_OWN_SETTINGS = {"ssd300": ("shared_head",), "yolov1": ("head", "grid_size", "boxes_per_cell", "hidden", "dropout")}
 _PAPER_BACKBONES = {"ssd300": "vgg16", "yolov1": "darknet"}
 _CPU_BACKBONE = "resnet18.a1_in1k"
 
@@ -45,6 +45,8 @@ def initial_model(settings: Settings, train: Split, group: ProcessGroup) -> Init
     else:
         settings = replace(settings, model=settings.model or "ssd300")
         settings = replace(settings, backbone=settings.backbone or _default_backbone(settings, group))
+        if settings.model == "ssd300" and settings.shared_head is None:
+            settings = replace(settings, shared_head=settings.recipe == "default" and settings.backbone != "vgg16")
         build = _builder(settings)
         if settings.input_size is None and is_size_open(settings):
             framing = choose_framing(settings, train, affordable_pixels(settings, build, group))
@@ -68,7 +70,7 @@ def _default_backbone(settings: Settings, group: ProcessGroup) -> str:
 
 
 def _builder(settings: Settings) -> Callable[..., Detector]:
-    options = _yolo_options(settings, str(settings.model))
+    options = _model_options(settings, str(settings.model))
     if settings.model == "ssd300" and is_body(str(settings.backbone)):
         raise FastdetError(f"The backbone {settings.backbone} is a YOLOv1 body; add --model yolov1")
     constructor: Any = ARCHITECTURES[str(settings.model)]
@@ -84,7 +86,7 @@ def _framing_settings(framing: Framing) -> dict[str, Any]:
 
 
 def _with_shape_of(model: Detector, settings: Settings) -> Settings:
-    _yolo_options(settings, model.architecture)
+    _model_options(settings, model.architecture)
     own = _shape(model)
     if isinstance(backbone := model.config()["backbone"], str):
         own["backbone"] = backbone
@@ -100,13 +102,19 @@ def _with_shape_of(model: Detector, settings: Settings) -> Settings:
     return replace(settings, **own)
 
 
-def _yolo_options(settings: Settings, architecture: str) -> dict[str, Any]:
-    options = {name: value for name in _YOLO_SETTINGS if (value := getattr(settings, name)) is not None}
-    if options and architecture != "yolov1":
-        raise FastdetError(f"{', '.join(map(option_name, options))}: only for --model yolov1")
-    return options
+def _model_options(settings: Settings, architecture: str) -> dict[str, Any]:
+    given = {
+        owner: {name: value for name in names if (value := getattr(settings, name)) is not None}
+        for owner, names in _OWN_SETTINGS.items()
+    }
+    for owner, options in given.items():
+        if options and owner != architecture:
+            raise FastdetError(f"{', '.join(map(option_name, options))}: only for --model {owner}")
+    if settings.loss == "iou" and architecture != "ssd300":
+        raise FastdetError(f"{option_with_value('loss', 'iou')}: only for --model ssd300")
+    return given[architecture]
 
 
 def _shape(model: Detector) -> dict[str, Any]:
     shape = {"model": model.architecture, "input_size": size_setting(model.framing.size)}
-    return shape | {key: own for key, own in model.config().items() if key in _YOLO_SETTINGS}
+    return shape | {name: model.config().get(name, False) for name in _OWN_SETTINGS[model.architecture]}

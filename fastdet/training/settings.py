@@ -63,6 +63,9 @@ class Settings:
     weights: str | None = _setting(
         "Model", "Start from this run, model file, checkpoint or backbone file. Its classes may differ."
     )
+    shared_head: bool | None = _setting(
+        "Model", "One head for all of ssd300's levels. Default: on timm backbones, in the default recipe."
+    )
     head: Literal["fc", "conv"] | None = _setting(
         "Model", "yolov1's head. Default: conv on tiny and timm backbones, else the paper's fc."
     )
@@ -118,6 +121,9 @@ class Settings:
     warmup: float | None = _setting("Recipe", "The share of the run in which the rate rises.", low=0, high=0.99)
     clip_value: float | None = _setting("Recipe", "Clip each gradient value to this; 0 is off.", low=0)
     clip_norm: float | None = _setting("Recipe", "Clip the gradients' norm to this; 0 is off.", low=0)
+    loss: Literal["paper", "iou"] | None = _setting(
+        "Recipe", "The paper's, or for ssd300 GIoU with scores that say how well a box fits."
+    )
     localization_weight: float | None = _setting("Recipe", "A factor on the loss's box term.", low=0)
     augmentation: Literal["gentle", "ssd", "yolo", "none", "custom"] | None = _setting(
         "Recipe", "How images are varied. custom stands for a function given in Python."
