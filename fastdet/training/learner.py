@@ -34,19 +34,24 @@ class Learner:
         self.model = model.to(group.device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
         self._network = DistributedDataParallel(model, gradient_as_bucket_view=True) if group.world_size > 1 else model
         self.result: Detector = copy.deepcopy(model).eval() if settings.average else model
-        self._trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self._optimizer = _make_optimizer(model, settings, is_fused=group.device.type in ("cpu", "cuda"))
+        self._trainable = {name: own for name, own in model.named_parameters() if own.requires_grad}
+        # The optimiser gets contiguous views: on a CPU it would transpose each channels-last gradient, to no purpose.
+        self._views = {name: _channels_last(own.detach()) for name, own in self._trainable.items()}
+        self._optimizer = _make_optimizer(self._views, settings, is_fused=group.device.type in ("cpu", "cuda"))
         self._scaler = torch.amp.GradScaler(group.device.type, enabled=self.dtype == torch.float16)
 
     def step(self, batch: Batch, number: int, learning_rate: float) -> Tensor:
         """Take step `number` (from 0) and return its loss, without waiting for the device."""
         loss = self.backward(batch)
+        for name, parameter in self._trainable.items():
+            self._views[name].grad = None if parameter.grad is None else _channels_last(parameter.grad)
+            parameter.grad = None
         if self._settings.clip_value or self._settings.clip_norm:
             self._scaler.unscale_(self._optimizer)
         if self._settings.clip_value:
-            nn.utils.clip_grad_value_(self._trainable, self._settings.clip_value)
+            nn.utils.clip_grad_value_(self._views.values(), self._settings.clip_value)
         if self._settings.clip_norm:
-            nn.utils.clip_grad_norm_(self._trainable, self._settings.clip_norm)
+            nn.utils.clip_grad_norm_(self._views.values(), self._settings.clip_norm)
         for parameters in self._optimizer.param_groups:
             parameters["lr"] = learning_rate * parameters["rate_share"]
         self._scaler.step(self._optimizer)
@@ -92,10 +97,10 @@ class Learner:
         tensors = {f"model/{name}": tensor for name, tensor in self.model.state_dict().items()}
         if self.result is not self.model:
             tensors |= {f"average/{name}": tensor for name, tensor in self.result.state_dict().items()}
-        for name, parameter in self.model.named_parameters():
-            for key, tensor in self._optimizer.state.get(parameter, {}).items():
+        for name, view in self._views.items():
+            for key, tensor in self._optimizer.state.get(view, {}).items():
                 if tensor is not None:
-                    tensors[f"optimizer:{name}/{key}"] = tensor
+                    tensors[f"optimizer:{name}/{key}"] = tensor.movedim(3, 1) if tensor.ndim == 4 else tensor
         return tensors, self._scaler.state_dict()
 
     def load_state(self, tensors: dict[str, Tensor], scaler: dict[str, Any]) -> None:
@@ -103,11 +108,11 @@ class Learner:
         parts = state_parts(tensors)
         if self.result is not self.model:
             self.result.load_state_dict(parts["average"])
-        for name, parameter in self.model.named_parameters():
+        for name, view in self._views.items():
             for key, tensor in parts[f"optimizer:{name}"].items():
-                # Fused optimisers walk raw memory, so a moment must be laid out like its channels-last parameter.
-                place = parameter.new_empty(()) if key == "step" else torch.empty_like(parameter)
-                self._optimizer.state[parameter][key] = place.copy_(tensor)
+                # Fused optimisers walk raw memory, so a moment must be laid out like its parameter.
+                place = view.new_empty(()) if key == "step" else torch.empty_like(view)
+                self._optimizer.state[view][key] = place.copy_(_channels_last(tensor))
         if scaler:
             self._scaler.load_state_dict(scaler)
 
@@ -125,12 +130,15 @@ def _changing_tensors(model: Detector) -> list[Tensor]:
     return trainable + [buffer for buffer in model.buffers() if buffer.is_floating_point()]
 
 
-def _make_optimizer(model: Detector, settings: Settings, is_fused: bool) -> torch.optim.Optimizer:
-    members: dict[tuple[Any, Any], list[nn.Parameter]] = defaultdict(list)
-    for name, parameter in model.named_parameters():
-        if parameter.requires_grad:
-            share = settings.backbone_rate if name.startswith("backbone.") else 1.0
-            members[share, settings.weight_decay if parameter.ndim > 1 else 0.0].append(parameter)
+def _channels_last(tensor: Tensor) -> Tensor:
+    return tensor.movedim(1, 3) if tensor.ndim == 4 else tensor
+
+
+def _make_optimizer(parameters: dict[str, Tensor], settings: Settings, is_fused: bool) -> torch.optim.Optimizer:
+    members: dict[tuple[Any, Any], list[Tensor]] = defaultdict(list)
+    for name, parameter in parameters.items():
+        share = settings.backbone_rate if name.startswith("backbone.") else 1.0
+        members[share, settings.weight_decay if parameter.ndim > 1 else 0.0].append(parameter)
     groups = [{"params": own, "rate_share": share, "weight_decay": decay} for (share, decay), own in members.items()]
     momentum = float(settings.momentum or 0)
     if settings.optimizer == "sgd":

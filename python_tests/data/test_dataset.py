@@ -87,5 +87,5 @@ def test_a_function_can_augment(split):
 def test_bad_arguments(split):
     with pytest.raises(FastdetError, match="choose from ssd, yolo"):
         DetectionDataset(split, 16, "mosaic")
-    with pytest.raises(FastdetError, match="size must be a side .* got 0"):
+    with pytest.raises(FastdetError, match=r"size must be a side .* got 0"):
         DetectionDataset(split, 0)

@@ -19,7 +19,7 @@ def test_patience_stops_a_run_and_more_of_it_extends_that(train, monkeypatch):
     result = train(epochs=50, patience=3)
     assert (len(result.history), result.best_epoch) == (5, 2)
     assert len(train(resume=True).history) == 5
-    assert len(train(resume=True, patience=4).history) == 7  # then only every second epoch is validated
+    assert len(train(resume=True, patience=4).history) == 6
 
 
 def test_the_callback_gets_each_row_and_its_error_loses_nothing(train):

@@ -1,6 +1,5 @@
 """Rendering a window of an image, and its boxes, at the model's size."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdet.data.images.decoding import Pixels, resize_image
-from fastdet.framing import Framing, Size, Window
+from fastdet.framing import Size, Window
 
 MEAN_COLOR = (123, 117, 104)
 
@@ -85,12 +84,6 @@ def shown_boxes(boxes: NDArray[np.floating]) -> tuple[NDArray[np.float32], NDArr
     clipped = boxes.clip(0, 1).astype(np.float32)
     kept = ((centres > 0) & (centres < 1) & (clipped[:, 2:] > clipped[:, :2])).all(axis=1)
     return clipped[kept], kept
-
-
-def pictures_of(image: Pixels, framing: Framing) -> Iterator[Pixels]:
-    """The inputs that prediction makes of an image."""
-    for tile in framing.tiles(image.shape[1], image.shape[0]):
-        yield View(tile.window).picture(image, framing.size)
 
 
 def _is_empty(x: _Span, y: _Span) -> bool:
