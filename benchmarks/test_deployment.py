@@ -40,7 +40,7 @@ from fastdet.hardware import choose_dtype
 from fastdet.models import load_model, save_model
 
 FILES = {"resnet18": 48, "mobilenetv3_large_100": 96, "vgg16": 8}  # for the command line
-BATCH, CANDIDATES = 8, 50
+BATCH, CANDIDATES = 8, 30
 ROUNDS, SECONDS_A_ROUND = 4, 0.1
 
 
@@ -63,8 +63,12 @@ def write_models(backbone, folder):
         for layer in norms:
             layer.momentum = 1.0
         model(images)
-    scores = model.candidates(model.eval()(images))[1]
-    model.min_score = scores.flatten().topk(len(images) * CANDIDATES).values[-2:].mean().item()
+    outputs = model.eval()(images)
+    scale = 3 / outputs.logits.abs().max()  # or the best scores would all be 1
+    for weight in model.heads.parameters():
+        weight *= scale
+    scores = model.candidates([own * scale for own in outputs])[1]
+    model.min_score = scores.flatten(1).topk(CANDIDATES).values[:, -2:].mean(dim=1).min().item()
     save_model(model, folder / "model.safetensors")
     for split, files in {"train": photos(16), "val": photos(17)[16:]}.items():
         (folder / "data" / split).mkdir(parents=True)
@@ -127,6 +131,8 @@ def in_python(folder, batch_size):
         runners |= {f"ONNX Runtime{ending}": onnx_runtime(file), f"OpenVINO{ending}": open_vino(file, batch_size)}
     images = pictures(runners["fastdet"].framing.size)[:batch_size]
     results = {name: run(images) for name, run in runners.items()}
+    for name in ("ONNX Runtime", "fastdet ONNX"):
+        runners[name](images)  # It allocates anew in its second call.
     assert len(results["fastdet"][0]) > 0
     for peer in ("ONNX Runtime", "OpenVINO"):
         _, scores, _, counts = results[peer]

@@ -106,7 +106,8 @@ def score_detections(
 
     `truths` is a split of a data set, or one dict per image of `boxes` and `labels`, and optionally `difficult`,
     `iscrowd` and `area`. Labels index `classes`, which a split brings with it. Precision, recall and F1 count
-    the detections that score above `threshold`.
+    the detections that score above `threshold`. A class without detections scores 0. Boxes in 0..1 on one side and
+    pixels on the other are an error.
 
     >>> found = [{"boxes": [[0, 0, 10, 10]], "scores": [0.9], "labels": [0]}]
     >>> score_detections(found, [{"boxes": [[0, 0, 10, 10]], "labels": [0]}], ["cat"]).voc_map
