@@ -120,7 +120,8 @@ class _Convolution:
         dtype, shape = self.output.dtype, list(self.input.shape)
         weight = self.weight.to(dtype, memory_format=torch.channels_last)
         weight = torch.ops.mkldnn._reorder_convolution_weight(weight, *self.geometry, shape)
-        operator, constants = torch.ops.mkldnn._convolution_pointwise, (weight, self.bias.to(dtype), *self.geometry)
+        operator: Any = torch.ops.mkldnn._convolution_pointwise
+        constants: tuple[Any, ...] = (weight, self.bias.to(dtype), *self.geometry)
         if self.residual is None:
             operator, inputs = operator.default, [self.input]
             constants += (self.activation, self.scalars, "")

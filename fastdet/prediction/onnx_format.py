@@ -100,7 +100,7 @@ def read_exported(path: str | os.PathLike[str]) -> tuple["onnx.ModelProto", Meta
     """A file that fastdet exported. Any other raises `FastdetError`."""
     require("Reading an ONNX file", "onnx")
     import onnx
-    from google.protobuf.message import DecodeError
+    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
     try:
         model = onnx.load_model(path, "protobuf", load_external_data=False)

@@ -6,7 +6,7 @@ convolutional networks make are translated here.
 """
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,9 +14,6 @@ from torch.fx.node import map_aggregate
 
 from fastdet.prediction.onnx_format import INPUT, OPSET, open_session, require
 from fastdet.prediction.recording import NotRecordable, Recording, Step, Value, convolution_arguments, leaves, pair
-
-if TYPE_CHECKING:
-    import onnx
 
 _ACTIVATIONS = {"relu": "Relu", "sigmoid": "Sigmoid", "hardswish": "HardSwish"}
 _VIEWS = {"contiguous", "flatten", "permute", "split", "to", "unflatten"}
@@ -106,19 +103,19 @@ class _Graph:
                 return add("Concat", *parts, axis=axis)
             case "split", [x, _], {"dim": axis}:
                 sizes = [output.shape[axis] for output in step.outputs]
-                return list(self._node("Split", [x, sizes], len(sizes), axis=axis).output)
+                return self._node("Split", [x, sizes], len(sizes), axis=axis)
         raise NotRecordable(f"this form of {step.name} has no translation")
 
     def _add(self, operator: str, *inputs: Any, **attributes: Any) -> str:
-        return str(self._node(operator, inputs, 1, **attributes).output[0])
+        return self._node(operator, inputs, 1, **attributes)[0]
 
-    def _node(self, operator: str, inputs: Sequence[Any], count: int, **attributes: Any) -> "onnx.NodeProto":
+    def _node(self, operator: str, inputs: Sequence[Any], count: int, **attributes: Any) -> list[str]:
         from onnx.helper import make_node
 
         nodes = self.model.graph.node
         outputs = [f"{operator} {len(nodes)}.{number}" for number in range(count)]
         nodes.append(make_node(operator, list(map(self._name, inputs)), outputs, **attributes))
-        return nodes[-1]
+        return outputs
 
     def _name(self, input: Any) -> str:
         """Of a name, a value, or a constant, which joins the graph."""

@@ -74,7 +74,8 @@ def pair(value: int | Sequence[int]) -> list[int]:
 
 def record(network: Callable[[Tensor], Any], example: Tensor) -> Recording:
     """The calls that `network` makes for an input of this shape and dtype. Its convolutions are not computed."""
-    with _Recorder(example) as recorder:
+    recorder = _Recorder(example)
+    with recorder:
         result = network(example)
     recorder.recording.result = recorder.with_values(result)
     return recorder.recording
@@ -118,8 +119,8 @@ class _Recorder(TorchFunctionMode):
     """Convolutions give NaN here, so a constant with a NaN was computed from the input by a call that was not seen."""
 
     def __init__(self, example: Tensor) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._values: WeakIdKeyDictionary = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        super().__init__()
+        self._values: WeakIdKeyDictionary = WeakIdKeyDictionary()
         self.recording = Recording(self._new_value(example))
 
     def __torch_function__(

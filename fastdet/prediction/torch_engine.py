@@ -65,7 +65,7 @@ class TorchEngine:
                 blank = torch.zeros(1, *reversed(self.framing.size), 3, dtype=torch.uint8, device=self.device)
                 return FusedNetwork(self._model, blank.permute(0, 3, 1, 2), self.batch_size)
         self._cast(nn.Conv2d)  # only now, as batch norm is best folded into exact weights
-        return self._model.to(memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
+        return self._model.to(memory_format=torch.channels_last)
 
     def _cast(self, kind: type[nn.Module]) -> None:
         """Autocast would convert these weights again for every batch."""

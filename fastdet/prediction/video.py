@@ -107,8 +107,9 @@ def write_video(pictures: Iterator[Pixels], path: Path, rate: float) -> None:
         try:
             with temporary.open("wb") as file, av.open(file, "w", "mp4") as container:
                 stream: Any = container.add_stream(encoder, Fraction(rate).limit_denominator(1001), _ENCODERS[encoder])
-                stream.width, stream.height, stream.pix_fmt, stream.thread_type = width, height, "yuv420p", "AUTO"
-                stream.codec_context.colorspace = _BT_601  # which the conversion uses, while players assume BT.709
+                codec = stream.codec_context
+                codec.width, codec.height, codec.pix_fmt, codec.thread_type = width, height, "yuv420p", "AUTO"
+                codec.colorspace = _BT_601  # which the conversion uses, while players assume BT.709
                 for picture in chain([first], pictures):
                     container.mux(stream.encode(av.VideoFrame.from_ndarray(picture[:height, :width], "rgb24")))
                 container.mux(stream.encode())
