@@ -46,7 +46,8 @@ def compiled_reference(benchmark, *arguments, **options):
 
     A job with gradients has dense parts that gain by themselves, so it may break into several graphs.
     """
-    torch.compiler.reset()
+    if not benchmark.ragged:  # whose graphs serve the next case too
+        torch.compiler.reset()
     if benchmark.compiled:
         yield benchmark.compiled(*arguments, **options)
         return

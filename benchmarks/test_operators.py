@@ -15,6 +15,9 @@ from benchmarks.ops import all_cases
 from fastdet import _native
 from fastdet.hardware import keep_freed_memory
 
+# With --benchmark-disable, the results are only checked.
+pytestmark = pytest.mark.filterwarnings("ignore:Benchmark fixture was not used")
+
 WARM_UP_CALLS = 10
 WARM_UP_SECONDS = {"headline": 0.1, "sweep": 0.03}
 SLOW_SECONDS = 0.1

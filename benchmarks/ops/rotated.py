@@ -43,6 +43,15 @@ def opencv_nms(boxes, scores, iou_threshold):
     return Implementation(lambda: nms(rectangles, scores, 0, iou_threshold), lambda kept: torch.as_tensor(kept).long())
 
 
+def opencv_batched_nms(boxes, scores, idxs, iou_threshold):
+    groups = [(idxs == label).nonzero()[:, 0] for label in idxs.unique()]
+    parts = [opencv_nms(boxes[rows], scores[rows], iou_threshold) for rows in groups]
+    return Implementation(
+        lambda: [part.call() for part in parts],
+        lambda kept: torch.cat([rows[part.read(own)] for rows, part, own in zip(groups, parts, kept, strict=True)]),
+    )
+
+
 def ultralytics_nms(boxes, scores, iou_threshold):
     nms = pytest.importorskip("ultralytics.utils.nms").TorchNMS.fast_nms
     overlap = pytest.importorskip("ultralytics.utils.metrics").batch_probiou
@@ -109,12 +118,14 @@ BENCHMARKS = [
     Benchmark(
         "rotated nms",
         peers={"Ultralytics": ultralytics_nms},
+        cpu_peers={"OpenCV": opencv_nms},
         headline=[boxes(5000, suffix=", against ProbIoU", goal=100, ties=True)],
         gpu_headline=[boxes(5000, suffix=", against ProbIoU", goal=10, goal_peer="Ultralytics", ties=True)],
         **NMS,
     ),
     Benchmark(
         "rotated batched_nms",
+        cpu_peers={"OpenCV": opencv_batched_nms},
         headline=[in_classes(5000, 15)],
         typical=in_classes(1000, 15),
         sweep=[in_classes(50_000, 15), in_classes(50_000, 1203)],

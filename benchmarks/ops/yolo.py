@@ -3,9 +3,9 @@ from functools import partial
 import torch
 
 from benchmarks.cases import Benchmark, Case
-from benchmarks.implementation import compiled
+from benchmarks.implementation import Implementation, compiled
 from benchmarks.inputs import truths
-from benchmarks.ops.detection import detector
+from benchmarks.ops.detection import detector, openvino_multiclass_nms
 from fastdet import ops
 from fastdet.ops.yolo import reference
 
@@ -33,6 +33,13 @@ def loss_and_gradient(predictions, *others):
     return terms, reference.yolo_loss_backward(*torch.ones_like(terms), predictions, *others)
 
 
+def openvino_yolo_detect(predictions, classes, top_k):
+    """Decoding in PyTorch, and then OpenVINO's NMS."""
+    decode = partial(reference.yolo_candidates, predictions, classes)
+    suppress, read = openvino_multiclass_nms(*(own.contiguous() for own in decode()), top_k)
+    return Implementation(lambda: (decode(), suppress())[1], read)
+
+
 def cases(generate):
     return {
         "headline": [Case("batch 64", partial(generate, 64), goal=8)],
@@ -57,5 +64,5 @@ BENCHMARKS = [
         compiled=lambda *arguments: compiled(loss_and_gradient, *arguments, 5.0, 0.5),
         **cases(yolo_loss_inputs),
     ),
-    detector("yolo_detect", **cases(yolo_detect_inputs)),
+    detector("yolo_detect", cpu_peers={"OpenVINO": openvino_yolo_detect}, **cases(yolo_detect_inputs)),
 ]
