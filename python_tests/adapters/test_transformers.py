@@ -92,6 +92,12 @@ def calls(monkeypatch):
     return shapes
 
 
+def assert_matched_together(calls, layers):
+    """One call for each number of queries, since older releases leave the denoising queries in the last layer."""
+    assert sum(shape[0] for shape in calls) == layers
+    assert len({shape[2] for shape in calls}) == len(calls)
+
+
 @pytest.mark.parametrize("name", DETRS + RT_DETRS)
 def test_losses_and_gradients_are_the_hosts(name, calls):
     plain, model = detector(name), detector(name)
@@ -101,7 +107,7 @@ def test_losses_and_gradients_are_the_hosts(name, calls):
     wanted = step(plain)
     assert calls == []
     assert_same(step(model), wanted)
-    assert [shape[:3] for shape in calls] == [(LAYERS + (name in RT_DETRS), 3, QUERIES)]
+    assert_matched_together(calls, LAYERS + (name in RT_DETRS))
 
 
 @pytest.mark.parametrize("name", ["Detr", "DFine"])
@@ -174,7 +180,7 @@ def test_a_copy_is_accelerated_and_has_its_own_settings(duplicate, calls):
     fastdet.restore(model)
     calls.clear()
     assert_same(step(twin), step(detector()))
-    assert len(calls) == 1
+    assert_matched_together(calls, LAYERS + 1)
 
 
 def test_restore_undoes_any_number_of_calls(capsys, calls):
@@ -212,7 +218,7 @@ def test_distributed(tmp_path, calls):
         assert_same(step(model)[:4], step(detector())[:4])
     finally:
         torch.distributed.destroy_process_group()
-    assert len(calls) == 1
+    assert_matched_together(calls, LAYERS + 1)
 
 
 def test_saved_files_are_those_of_the_plain_model(tmp_path):

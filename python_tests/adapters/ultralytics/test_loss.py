@@ -9,6 +9,7 @@ from functools import cache
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map
 
 import fastdet
 from benchmarks.ops import task_aligned as scenes
@@ -20,10 +21,14 @@ Assigner = pytest.importorskip("ultralytics.utils.tal").TaskAlignedAssigner
 get_cfg = pytest.importorskip("ultralytics.cfg").get_cfg
 
 HEIGHT, WIDTH, CLASSES = 96, 128, 5
+HAS_YOLO26 = hasattr(host, "E2ELoss")
+since_8_4 = pytest.mark.skipif(not HAS_YOLO26, reason="needs Ultralytics 8.4")
 
 
 @cache
 def original(name):
+    if name == "yolo26n" and not HAS_YOLO26:
+        pytest.skip("YOLO26 came with Ultralytics 8.4")
     return tasks.DetectionModel(f"{name}.yaml", nc=CLASSES, verbose=False)
 
 
@@ -59,6 +64,9 @@ def assert_same_loss(ours, theirs, batch=None):
     leaves = [output.requires_grad_() for outputs in heads for output in outputs]
     outputs = [{"boxes": distances, "scores": logits, "feats": levels} for distances, logits in heads]
     outputs = {"one2many": outputs[0], "one2one": outputs[1]} if len(outputs) == 2 else outputs[0]
+    if not HAS_YOLO26:  # Until then, a head gave one map for each level.
+        maps = torch.cat(leaves, 1).split([level.shape[2:].numel() for level in levels], 2)
+        outputs = [own.unflatten(2, level.shape[2:]).contiguous() for own, level in zip(maps, levels, strict=True)]
     results = []
     for model in (ours, theirs):
         losses, items = model.loss(batch, outputs)
@@ -122,7 +130,7 @@ def test_autocast_and_compile():
     with torch.autocast("cpu", torch.bfloat16):
         outputs = theirs(batch["img"])
         found = ours.loss(batch, outputs)
-    exact = outputs | {name: outputs[name].float() for name in ("boxes", "scores")}
+    exact = tree_map(torch.Tensor.float, outputs)
     torch.testing.assert_close(found, theirs.loss(batch, exact), rtol=1e-4, atol=1e-5)
     ours.criterion = None
     torch.testing.assert_close(torch.compile(ours.loss, backend="eager")(batch, outputs), found)
@@ -254,8 +262,8 @@ def no_enlargement(self, points, boxes, is_truth, stock=Assigner.select_candidat
     [
         ("loss.bbox_iou", plain_iou),
         ("tal.bbox_iou", plain_iou),
-        ("tal.TaskAlignedAssigner.select_highest_overlaps", contests_among_pickers),
-        ("tal.TaskAlignedAssigner.select_candidates_in_gts", no_enlargement),
+        pytest.param("tal.TaskAlignedAssigner.select_highest_overlaps", contests_among_pickers, marks=since_8_4),
+        pytest.param("tal.TaskAlignedAssigner.select_candidates_in_gts", no_enlargement, marks=since_8_4),
     ],
 )
 def test_a_host_that_computes_something_else_is_refused(monkeypatch, target, replacement):

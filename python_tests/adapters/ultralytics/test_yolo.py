@@ -12,6 +12,7 @@ from PIL import Image
 
 import fastdet
 from fastdet.adapters import UnsupportedModelError
+from python_tests.adapters.ultralytics.test_loss import HAS_YOLO26
 
 ultralytics = pytest.importorskip("ultralytics")
 detect = pytest.importorskip("ultralytics.models.yolo.detect")
@@ -52,6 +53,8 @@ def training(run):
 @pytest.fixture
 def new_model(tmp_path):
     def build(two_heads=False):
+        if two_heads and not HAS_YOLO26:
+            pytest.skip("YOLO26 came with Ultralytics 8.4")
         path = tmp_path / "small.yaml"
         path.write_text(NETWORK.format(two_heads=two_heads, bins=1 if two_heads else 4))
         torch.manual_seed(0)
@@ -76,7 +79,8 @@ def test_predictions_are_the_hosts_under_changing_settings(new_model, images, ca
     fastdet.accelerate(ours)
     seen = set()
     for settings in ({}, {"iou": 0.2}, {"conf": 0.02}, {"max_det": 3}, {"classes": [0]}, {"agnostic_nms": True}):
-        settings = {"conf": 0.002, "iou": 0.4} | settings
+        # Older releases remember the settings of the call before.
+        settings = {"conf": 0.002, "iou": 0.4, "max_det": 300, "classes": None} | settings
         calls.clear()
         found, wanted = predictions(ours, images, **settings), predictions(theirs, images, **settings)
         torch.testing.assert_close(found, wanted)
@@ -127,7 +131,7 @@ def test_training_is_the_hosts_and_its_checkpoints_are_plain(new_model, training
     ours.add_callback("on_train_epoch_start", lambda trainer: calls.clear())
     ours.add_callback("on_model_save", lambda trainer: counts.append(dict(calls)))
     for model in (ours, theirs):
-        model.train(**training, save_period=1, cls_pw=0.5)
+        model.train(**training, save_period=1, **{"cls_pw": 0.5} if HAS_YOLO26 else {})
     torch.testing.assert_close(losses(ours), losses(theirs), rtol=1e-3, atol=1e-4)
     # One batch of training and one of validation.
     assert counts[-1] == {"task_aligned_loss": 4 if two_heads else 2, "multiclass_nms": 1}
