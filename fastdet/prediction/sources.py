@@ -1,7 +1,6 @@
 """Whatever users hand to a predictor, as a stream of frames."""
 
 import os
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias, cast
@@ -21,10 +20,6 @@ from fastdet.prediction.video import OTHER_VIDEO_SUFFIXES, VIDEO_SUFFIXES, is_vi
 _SINGLE_PAGE_SUFFIXES = (".jpg", ".jpeg", ".bmp")
 # A search takes these along, so that they are reported and not passed over.
 _UNSUPPORTED_SUFFIXES = OTHER_PICTURE_SUFFIXES | OTHER_VIDEO_SUFFIXES
-
-# Pillow warns of a TIFF or GIF that is within our own limit on pixels. Decoding threads cannot silence that for one
-# call, so this filter is for the process, and comes after any of the user's. Pillow's error at twice the size stays.
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning, append=True)
 
 
 class Frame(NamedTuple):

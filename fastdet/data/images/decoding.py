@@ -7,6 +7,7 @@ and every format but JPEG, 16-bit colour, which it would cut to 8 bits, and mult
 import os
 import re
 import struct
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from importlib import import_module
@@ -32,6 +33,10 @@ MAX_IMAGE_BYTES = 1 << 30
 _STRIP_PIXELS = 1 << 22
 _LARGE_COPY_BYTES = 64 << 20
 _TOO_LARGE = f"has more than the limit of {MAX_IMAGE_PIXELS:,} pixels"
+
+# Pillow warns of a TIFF or GIF that is within our own limit on pixels. Decoding threads cannot silence that for one
+# call, so this filter is for the process, and comes after any of the user's. Pillow's error at twice the size stays.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning, append=True)
 
 # Formats are recognised by content, so they are listed: some of Pillow's others start external programs.
 _PLUGINS = {name.upper(): name for name in ("Jpeg", "Png", "Bmp", "Gif", "Ppm", "Tiff", "WebP", "Avif")}
