@@ -4,6 +4,6 @@
 
     python -m benchmarks
 
-That runs each `test_*.py` of this folder in a process of its own, goes on after a failure, and ends with
+That runs the parts that `__main__.py` lists, each in a process of its own, goes on after a failure, and ends with
 `python -m benchmarks.report`. FASTDET_BENCH_SEED sets the inputs' seed, and FASTDET_TEST_DATA names the real data.
 """

@@ -16,7 +16,6 @@ PARTS = {
     "models": HUGE_PAGES,
     "deployment": {},
     "footprint": {},
-    "loading": {},
 }
 
 

@@ -85,7 +85,7 @@ def _imitate_training(classifiers, spread, background, model, inputs):
     model(inputs[0])
 
 
-def _torchvision(builder, network, classifiers, spread, background=None, *, batch=2, side=800, rounds=2):
+def _torchvision(builder, network, classifiers, spread, background=None, *, batch=2, side=640):
     return Detector(
         lambda side: builder(weights_backbone=None, **{} if builder is detection.ssd300_vgg16 else {"min_size": side}),
         network=attrgetter("transform", "backbone", *network),
@@ -96,7 +96,7 @@ def _torchvision(builder, network, classifiers, spread, background=None, *, batc
         loss=lambda model, inputs: sum(model(*inputs).values()),
         batch=batch,
         side=side,
-        rounds=rounds,
+        rounds=2,
         validate=lambda model, inputs: model(inputs[0]),
         before_validation=partial(_imitate_training, classifiers, spread, background),
     )
@@ -131,7 +131,7 @@ DETECTORS = {
     "YOLO11n": _yolo("yolo11n"),
     "YOLO26n": _yolo("yolo26n"),
     "SSD300": _torchvision(
-        detection.ssd300_vgg16, ["head"], attrgetter("head.classification_head.module_list"), 1, 7.5, side=300, rounds=3
+        detection.ssd300_vgg16, ["head"], attrgetter("head.classification_head.module_list"), 1, 7.5, side=300
     ),
     "RetinaNet": _torchvision(
         detection.retinanet_resnet50_fpn, ["head"], lambda model: [model.head.classification_head.cls_logits], 0.5
@@ -149,6 +149,7 @@ DETECTORS = {
         loss=_detr_loss,
         batch=2,
         side=640,
+        rounds=2,
         crowded=DETR_CROWD,
         validate=_detr_loss,  # `Trainer.evaluate` computes the loss too
     ),

@@ -6,6 +6,7 @@ import torchvision
 
 import fastdet
 from benchmarks import spot_checks
+from benchmarks.agreement import PEER_SLACK
 from benchmarks.cases import Benchmark, Case
 from benchmarks.implementation import Implementation
 from benchmarks.inputs import seed
@@ -37,10 +38,29 @@ def torchvision_iou(boxes1, boxes2, fmt):
     return Implementation(lambda: torchvision.ops.box_iou(boxes1, boxes2, fmt))
 
 
+def kept_by_opencvs_rule(boxes, scores, iou_threshold):
+    """From fastdet's IoUs, but a box that lies inside another counts as an IoU of 1."""
+    areas, alive, kept = boxes[:, 2] * boxes[:, 3], torch.ones(len(boxes), dtype=torch.bool), []
+    for row in scores.argsort(descending=True).tolist():
+        if alive[row]:
+            kept.append(row)
+            iou = fastdet.ops.box_iou(boxes[row, None], boxes, fmt="cxcywhr")[0]
+            if_nested = areas.minimum(areas[row]) / areas.maximum(areas[row])
+            alive &= (iou <= iou_threshold) & (iou < 0.99999 * if_nested)
+    return torch.tensor(kept)
+
+
 def opencv_nms(boxes, scores, iou_threshold):
+    """Its rule changes a few boxes in a hundred, so its cases set `ties`, and it is checked against that rule."""
     nms = pytest.importorskip("cv2").dnn.NMSBoxesRotated
-    rectangles, scores = [((x, y), (w, h), -degrees) for x, y, w, h, degrees in boxes.tolist()], scores.tolist()
-    return Implementation(lambda: nms(rectangles, scores, 0, iou_threshold), lambda kept: torch.as_tensor(kept).long())
+    rectangles = [((x, y), (w, h), -degrees) for x, y, w, h, degrees in boxes.tolist()]
+
+    def read(kept):
+        kept = torch.as_tensor(kept).long()
+        assert_keep_alike(kept, kept_by_opencvs_rule(boxes, scores, iou_threshold), PEER_SLACK)
+        return kept
+
+    return Implementation(partial(nms, rectangles, scores.tolist(), 0, iou_threshold), read)
 
 
 def opencv_batched_nms(boxes, scores, idxs, iou_threshold):
@@ -70,21 +90,19 @@ def boxes(count, arrangement="clustered", suffix="", **settings):
     return Case(f"{count:,} {arrangement}{suffix}", generate, too_slow=too_slow, **settings)
 
 
-def in_classes(count, classes):
+def in_classes(count, classes, **settings):
     generate = partial(rotated_nms_inputs, count, classes=classes)
     return Case(
-        f"{count:,} in {classes:,} classes", generate, too_slow=NO_REFERENCE if count > 5000 else NO_REFERENCE[1:]
+        f"{count:,} in {classes:,} classes",
+        generate,
+        too_slow=NO_REFERENCE if count > 5000 else NO_REFERENCE[1:],
+        **settings,
     )
-
-
-def assert_nearly_alike(got, wanted, slack):
-    """OpenCV gives a box that lies inside another an IoU of 1, which changes a few in a hundred."""
-    assert_keep_alike(got, wanted, 6 * slack)
 
 
 NMS = {
     "function": fastdet.ops.nms,
-    "check": assert_nearly_alike,
+    "check": assert_keep_alike,
     "spot_check": spot_checks.greedy,
     "waits_for_gpu": True,
 }
@@ -103,7 +121,7 @@ BENCHMARKS = [
     Benchmark(
         "rotated nms",
         cpu_peers={"OpenCV": opencv_nms},
-        headline=[boxes(5000, goal=100), boxes(5000, "sparse", goal=100)],
+        headline=[boxes(5000, goal=100, ties=True), boxes(5000, "sparse", goal=100, ties=True)],
         typical=boxes(1000),
         sweep=[
             boxes(10),
@@ -126,7 +144,7 @@ BENCHMARKS = [
     Benchmark(
         "rotated batched_nms",
         cpu_peers={"OpenCV": opencv_batched_nms},
-        headline=[in_classes(5000, 15)],
+        headline=[in_classes(5000, 15, ties=True)],
         typical=in_classes(1000, 15),
         sweep=[in_classes(50_000, 15), in_classes(50_000, 1203)],
         gpu_others=[in_classes(50_000, 15)],

@@ -155,7 +155,7 @@ BENCHMARKS = [
         differentiable=2,
         sweep=[
             *(Case(label, generate) for label, generate in SHAPES.items()),
-            Case("batch 1, 5,000 truths", partial(loss_inputs, 1, PACKED)),
+            Case("batch 1 at 320, 5,000 truths", partial(loss_inputs, 1, PACKED, side=320)),
         ],
     ),
     loss_benchmark("YOLO26", partial(loss_inputs, bins=1, heads=2), yolo26_loss, ultralytics_yolo26, differentiable=4),
