@@ -19,10 +19,11 @@ from fastdet.hardware import choose_dtype, keep_freed_memory
 from fastdet.models import load_model, save_model
 
 USUAL = str(choose_dtype(torch.device("cpu"))).removeprefix("torch.")
-# Each job, with its steps: those to warm up, and those that are measured.
+# Each job, with its steps: those to warm up, and those that are measured. They end before the first epoch does, because
+# fastdet would then validate.
 TRAINING = {
     Job("cpu", "vgg16", 4, 0, USUAL): (2, 20),
-    Job("cpu", "resnet18", 8, 0, USUAL): (3, 40),
+    Job("cpu", "resnet18", 8, 0, USUAL): (4, 20),
     Job("cpu", "resnet18", 8, 0, "float32"): (3, 20),
 }
 INFERENCE, PREDICTED_BATCHES = Job("cpu", "vgg16", 8, 0, USUAL), (3, 20)

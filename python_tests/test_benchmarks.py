@@ -130,3 +130,24 @@ def test_the_report_of_a_broken_run_shows_every_loss_and_failure(tmp_path, monke
     assert "| `nms`, 100 boxes | 2 | compiled reference 1 | 0.5x |  | torchvision 8 |" in page
     assert "0.5x compiled reference" in chart
     assert "- `nms`, 1,000 clustered: torchvision" in page
+
+
+def test_the_report_sets_prediction_against_the_faster_runtime():
+    speeds = {"fastdet": 45, "fastdet ONNX": 40, "ONNX Runtime": 50, "OpenVINO": 30}
+    speeds |= {"fastdet int8": 100, "ONNX Runtime int8": 110, "OpenVINO int8": 200}
+    results = {"deployment": {"vgg16": speeds}}
+    assert "| vgg16 | 45 | 40 | 50 | 30 | 0.90x |" in report.deployment(results)
+    assert "| vgg16 | 100 | 110 | 200 | 0.50x | 2.50x |" in report.int8(results)
+
+
+def test_the_report_names_the_hosts_that_gain_little():
+    def row(plain, accelerated):
+        figures = {"plain seconds": plain, "accelerated seconds": accelerated}
+        figures |= {"plain box seconds": plain - 0.99, "accelerated box seconds": 0.01}
+        return figures | {"plain bytes": 3e8, "accelerated bytes": 2e8}
+
+    rows = {"ordinary": row(1.02, 1), "crowded": row(2, 1)}
+    text = report.host_training({"host training": rows})
+    assert "| crowded | 2,000 | 1,000 | 2.00x | 1,010 (50.5%) | 10 (1.0%) | 300 | 200 |" in text
+    assert text.endswith("in 1 of these 2 jobs**: ordinary.")
+    assert "| ordinary | 1,020 | 1,000 | 1.02x |" in report.host_validation({"host validation": rows})
