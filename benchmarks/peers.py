@@ -15,7 +15,7 @@ from benchmarks.implementation import Implementation
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 sys.modules["openvino_telemetry"] = None
 # Ultralytics would go online, and would hold the processes that are started after its import to one thread.
-os.environ["YOLO_OFFLINE"] = "1"
+os.environ["YOLO_OFFLINE"] = "true"
 os.environ.setdefault("OMP_NUM_THREADS", str(torch.get_num_threads()))
 
 CODER = BoxCoder(weights=(10.0, 10.0, 5.0, 5.0))

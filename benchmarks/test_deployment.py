@@ -57,7 +57,7 @@ def write_models(backbone, folder):
     """Untrained, but with the statistics of real images, and about as many boxes above its threshold as a real one."""
     torch.manual_seed(SEED)
     classes = read_dataset(real_data("bccd")).classes
-    model = fastdet.SSD300(len(classes), backbone, classes=classes)
+    model = fastdet.SSD300(len(classes), backbone, classes=classes, shared_head=backbone != "vgg16")
     images = torch.from_numpy(pictures(model.framing.size)[::2]).permute(0, 3, 1, 2)
     if norms := [layer for layer in model.modules() if isinstance(layer, torch.nn.BatchNorm2d)]:
         for layer in norms:

@@ -12,7 +12,7 @@ from benchmarks.test_models import in_fresh_process
 @pytest.fixture(autouse=True)
 def _offline(monkeypatch, tmp_path):
     """The hosts contact no one and leave the user's settings alone, and Ultralytics keeps all threads."""
-    settings = {"HF_HUB_OFFLINE": 1, "YOLO_OFFLINE": 1, "YOLO_AUTOINSTALL": "false", "YOLO_CONFIG_DIR": tmp_path}
+    settings = {"HF_HUB_OFFLINE": 1, "YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false", "YOLO_CONFIG_DIR": tmp_path}
     for name, value in (settings | {"OMP_NUM_THREADS": torch.get_num_threads()}).items():
         monkeypatch.setenv(name, str(value))
 

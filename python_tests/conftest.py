@@ -12,7 +12,7 @@ if not torch.cuda.is_available():
 
 # The libraries that the tests compare with must contact no one, install nothing and leave the user's settings alone.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-os.environ |= {"YOLO_OFFLINE": "1", "YOLO_AUTOINSTALL": "false", "YOLO_CONFIG_DIR": tempfile.gettempdir()}
+os.environ |= {"YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false", "YOLO_CONFIG_DIR": tempfile.gettempdir()}
 # Ultralytics would hold the processes that are started after its import to one thread, and sums depend on the threads.
 os.environ.setdefault("OMP_NUM_THREADS", str(torch.get_num_threads()))
 

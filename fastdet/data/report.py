@@ -21,10 +21,10 @@ class DatasetReport:
     layout: str | None
     classes: tuple[str, ...]
     splits: dict[str, Split]
-    problems: tuple[Problem, ...]  # errors first
-    dataset: LabelledImages | None  # None if a file is broken
+    problems: tuple[Problem, ...]  #: errors first
+    dataset: LabelledImages | None  #: None if a file is broken
     totals: Totals | None
-    note: str | None  # says so when validation images are held out
+    note: str | None  #: says so when validation images are held out
 
     @property
     def trainable(self) -> bool:

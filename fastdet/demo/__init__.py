@@ -15,7 +15,7 @@ from fastdet.prediction import load
 from fastdet.training import Settings, train
 
 _SPLIT_SIZES = {"train": 1000, "val": 50, "test": 100}
-_SETTINGS = {
+_SETTINGS: dict[str, Any] = {
     "model": "yolov1",
     "backbone": "tiny",
     "pretrained": False,

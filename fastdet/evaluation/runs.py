@@ -64,7 +64,8 @@ def evaluate(
         FastdetError: if an image cannot be read, or an object is of a class that the model lacks. Objects of the
             classes that training left out are dropped instead.
 
-    Example:
+    Example::
+
         print(fastdet.evaluate("runs/voc", "VOCdevkit", "test").ap50)
     """
     if threshold is not None and not 0 <= threshold <= 1:

@@ -29,8 +29,8 @@ _TRUTHS_AT_ONCE = 1024  # bounds the IoU matrix to about 35 MB
 
 
 class SSDOutputs(NamedTuple):
-    offsets: Tensor  # [B,P,4]
-    logits: Tensor  # [B,P,num_classes+1], the background first
+    offsets: Tensor  #: [B,P,4]
+    logits: Tensor  #: [B,P,num_classes+1], the background first
 
 
 class SSD300(Detector):

@@ -107,7 +107,7 @@ class PoolingNeck(TopDownNeck):
     def _add_extras(self, input_size: Size) -> None:
         while (step := self.steps[-1][0]) * self._MOST_CELLS < max(input_size):
             across, down = self.cells[-1]
-            self.extras.append(nn.AvgPool2d((min(down, 2), min(across, 2)), ceil_mode=True))
+            self.extras.append(nn.AvgPool2d((min(down, 2), min(across, 2)), ceil_mode=True, count_include_pad=False))
             self.channels.append(self.WIDTH)
             self.cells.append(((across + 1) // 2, (down + 1) // 2))
             self.steps.append((2 * step, 2 * step))

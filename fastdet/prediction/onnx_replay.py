@@ -83,6 +83,8 @@ class _Graph:
                 if not options["ceil_mode"] or (padding == 0 and stride <= side):  # or the last window is disputed
                     geometry = {"kernel_shape": [side] * 2, "strides": [stride] * 2, "pads": [padding] * 4}
                     return add("MaxPool", x, ceil_mode=options["ceil_mode"], **geometry)
+            case "avg_pool2d", [x, side, stride, 0, bool(ceil_mode), False, None], _ if side == stride:
+                return add("AveragePool", x, kernel_shape=pair(side), strides=pair(side), ceil_mode=ceil_mode)
             case "mean", [x, [2, 3]], {"keepdim": True} if len(shape) == 4:
                 return add("GlobalAveragePool", x)
             case "rms_norm", [x, [_]], {"weight": Tensor() as weight, "eps": float(epsilon)}:

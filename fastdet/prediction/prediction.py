@@ -22,19 +22,20 @@ from fastdet.prediction.sources import Frame, Source, frames_of, is_one_image, r
 class Prediction:
     """One image's detections, by falling score, on the CPU. It holds no pixels.
 
-    Example:
+    Example::
+
         found[found.scores > 0.8].save("sure.jpg")
     """
 
-    boxes: Tensor  # [N,4], corners in the image's pixels
-    scores: Tensor  # [N]
-    labels: Tensor  # [N], positions in the predictor's classes
-    names: list[str]  # the labels' class names
-    size: tuple[int, int]  # the image's width and height
-    path: Path | None  # None for an array
-    frame: int | None  # in a video, an animation or a TIFF stack, from 0
-    capped: bool  # whether `max_detections` was reached, in the image or in a tile, so that objects may be missing
-    best_score: float  # the highest of all, also if it is below `min_score`
+    boxes: Tensor  #: [N,4], corners in the image's pixels
+    scores: Tensor  #: [N]
+    labels: Tensor  #: [N], positions in the predictor's classes
+    names: list[str]  #: the labels' class names
+    size: tuple[int, int]  #: the image's width and height
+    path: Path | None  #: None for an array
+    frame: int | None  #: in a video, an animation or a TIFF stack, from 0
+    capped: bool  #: whether `max_detections` was reached, in the image or in a tile, so that objects may be missing
+    best_score: float  #: the highest of all, also if it is below `min_score`
 
     def __len__(self) -> int:
         return len(self.names)

@@ -125,7 +125,8 @@ class Predictor:
 def load(path: str | os.PathLike[str], **options: Any) -> Predictor:
     """A `Predictor` for a run folder, a model file, an exported ONNX file or another project's SSD300 checkpoint.
 
-    Example:
+    Example::
+
         found = fastdet.load("runs/voc", min_score=0.3)("street.jpg")
         print(found.names, found.scores, found.boxes)
     """

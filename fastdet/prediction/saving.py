@@ -45,11 +45,12 @@ class PredictionReport:
 
     detections_path: Path
     images: int = 0
-    frames: dict[Path, int] = field(default_factory=dict)  # of each video, animation and TIFF stack
+    frames: dict[Path, int] = field(default_factory=dict)  #: of each video, animation and TIFF stack
     detections: int = 0
-    best_score: float = 0.0  # the highest of all, also if it is below `min_score`
-    capped: dict[Path, int] = field(default_factory=dict)  # files that reached `max_detections`, and in how many frames
-    failures: list[FastdetError] = field(default_factory=list)  # one per file that could not be read
+    best_score: float = 0.0  #: the highest of all, also if it is below `min_score`
+    #: files that reached `max_detections`, and in how many frames
+    capped: dict[Path, int] = field(default_factory=dict)
+    failures: list[FastdetError] = field(default_factory=list)  #: one per file that could not be read
     prelabels_path: Path | None = None
 
     def count(self, prediction: Prediction) -> None:

@@ -26,7 +26,8 @@ def train(
     `fastdet.data.DetectionDataset`. `on_epoch` is called with each row of the log, in the first process. Ctrl-C saves
     the state and raises `KeyboardInterrupt`; SIGTERM does too, but raises `SystemExit`.
 
-    Example:
+    Example::
+
         result = fastdet.train("VOCdevkit", "runs/voc", minutes=10)
         predictor = fastdet.load(result.model_path)
     """
@@ -35,7 +36,9 @@ def train(
     if unknown:
         raise FastdetError(f"Unknown training settings: {', '.join(sorted(unknown))}")
     is_custom = not isinstance(augmentation := settings.get("augmentation"), str | None)
-    checked = Settings(**settings | ({"augmentation": "custom"} if is_custom else {}))
+    if is_custom:
+        settings["augmentation"] = "custom"
+    checked = Settings(**settings)
     from fastdet.training.hooks import Hooks
     from fastdet.training.setup import run_training
 

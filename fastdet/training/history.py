@@ -14,8 +14,8 @@ class Epoch:
     learning_rate: float
     ap: float | None
     ap50: float | None
-    seconds: float  # this epoch's, with its validation
-    images_per_second: float  # without the validation
+    seconds: float  #: this epoch's, with its validation
+    images_per_second: float  #: without the validation
 
 
 @dataclass(frozen=True)
@@ -29,10 +29,10 @@ class TrainingResult:
     ap50: float
     seconds: float
     history: list[Epoch]
-    min_score: float  # the model's threshold for prediction
-    f1: float | None  # at that threshold and IoU 0.5; None if the model hit nothing
-    best_epoch_share: float  # under 1 if the time ran out within that epoch
-    left_out: list[str]  # each image that this session could not read, with the cause
+    min_score: float  #: the model's threshold for prediction
+    f1: float | None  #: at that threshold and IoU 0.5; None if the model hit nothing
+    best_epoch_share: float  #: under 1 if the time ran out within that epoch
+    left_out: list[str]  #: each image that this session could not read, with the cause
 
 
 def epoch_name(number: int, share: float) -> str:

@@ -37,13 +37,13 @@ class TensorBoardLog:
     def __init__(self, folder: Path, history: list[Epoch]) -> None:
         from torch.utils.tensorboard.writer import SummaryWriter
 
-        self._writer = SummaryWriter(str(folder), purge_step=len(history) + 1)  # type: ignore[no-untyped-call]
+        self._writer = SummaryWriter(str(folder), purge_step=len(history) + 1)
 
     def add(self, row: Epoch) -> None:
         for name, value in asdict(row).items():
             if name != "epoch" and value is not None:
-                self._writer.add_scalar(name, value, row.epoch)  # type: ignore[no-untyped-call]
-        self._writer.flush()  # type: ignore[no-untyped-call]
+                self._writer.add_scalar(name, value, row.epoch)
+        self._writer.flush()
 
     def close(self) -> None:
-        self._writer.close()  # type: ignore[no-untyped-call]
+        self._writer.close()

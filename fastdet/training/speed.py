@@ -31,7 +31,7 @@ def affordable_pixels(settings: Settings, build: Callable[..., Detector], group:
 def _seconds_per_trial_step(settings: Settings, build: Callable[..., Detector]) -> float:
     hardware.keep_freed_memory()
     cpu, side = torch.device("cpu"), max(_TRIAL_SIDE, settings.grid_size or 0)
-    model = build(1, input_size=side).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    model = build(1, input_size=side).to(memory_format=torch.channels_last)
     model.freeze(4 if settings.pretrained else 0)
     images = torch.zeros(_TRIAL_BATCH, side, side, 3).permute(0, 3, 1, 2)
     boxes, labels = torch.tensor([[[0.2, 0.2, 0.6, 0.6]]] * _TRIAL_BATCH), torch.zeros(_TRIAL_BATCH, 1).long()
@@ -40,6 +40,6 @@ def _seconds_per_trial_step(settings: Settings, build: Callable[..., Detector]) 
         started = time.perf_counter()
         with hardware.autocast(cpu, hardware.choose_dtype(cpu, settings.precision)):
             outputs = model(images)
-        model.loss(outputs, boxes, labels).backward()
+        torch.autograd.backward(model.loss(outputs, boxes, labels))
         times.append(time.perf_counter() - started)
     return min(times) * (_TRIAL_SIDE / side) ** 2

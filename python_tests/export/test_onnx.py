@@ -45,7 +45,12 @@ def test_the_file_is_standard_self_contained_and_copes_with_empty_images(tmp_pat
 
 @pytest.mark.parametrize(
     "build",
-    [lambda: SSD300(3), lambda: SSD300(3, "resnet10t"), lambda: YOLOv1(3, "tiny", head="fc", hidden=64)],
+    [
+        lambda: SSD300(3),
+        lambda: SSD300(3, "resnet10t"),
+        lambda: SSD300(3, "resnet10t", input_size=200, shared_head=True),
+        lambda: YOLOv1(3, "tiny", head="fc", hidden=64),
+    ],
     ids=["ssd300-vgg16", "ssd300-timm", "yolov1"],
 )
 def test_onnx_runtime_gives_float32_predictions_on_real_images(real_data, tmp_path, build):

@@ -124,6 +124,7 @@ def test_what_only_looks_fusable_keeps_its_meaning(forward):
 TRANSLATED = {
     "residual": lambda: SSD300(2, "resnet18", input_size=(96, 64)),
     "squeeze-and-excitation": MODELS["squeeze-and-excitation"],
+    "shared head": lambda: SSD300(2, "resnet10t", input_size=(224, 96), shared_head=True),
     "vgg": lambda: SSD300(2, input_size=(100, 76)),
     "relu6": lambda: SSD300(2, "mobilenetv2_035", input_size=(72, 104)),
     "silu": MODELS["silu"],

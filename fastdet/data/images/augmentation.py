@@ -46,17 +46,17 @@ class Augmentation(ABC):
 class SSDAugmentation(Augmentation):
     """Colour changes, zoom-out, a crop around the objects and a mirror. The defaults are the paper's."""
 
-    brightness: float = 32.0  # added, out of 255
-    contrast: float = 0.5  # a factor in 1 ± this
-    saturation: float = 0.5  # a factor in 1 ± this
-    hue: float = 18.0  # degrees
-    color_probability: float = 0.5  # of each of the four above
+    brightness: float = 32.0  #: added, out of 255
+    contrast: float = 0.5  #: a factor in 1 ± this
+    saturation: float = 0.5  #: a factor in 1 ± this
+    hue: float = 18.0  #: degrees
+    color_probability: float = 0.5  #: of each of the four above
     channel_shuffle_probability: float = 0.5
     max_zoom_out: float = 4.0
     zoom_out_probability: float = 0.5
     min_crop_side: float = 0.3
     max_crop_aspect: float = 2.0
-    crop_ious: tuple[float, ...] = (0.0, 0.1, 0.3, 0.5, 0.7, 0.9)  # each as likely as no crop at all
+    crop_ious: tuple[float, ...] = (0.0, 0.1, 0.3, 0.5, 0.7, 0.9)  #: each as likely as no crop at all
     mirror_probability: float = 0.5
 
     def __post_init__(self) -> None:
@@ -122,10 +122,10 @@ class SSDAugmentation(Augmentation):
 class YoloAugmentation(Augmentation):
     """Scaling, shifting, exposure, saturation and a mirror. The defaults are the paper's."""
 
-    scale: float = 0.2  # each side of the window is 1 ± this of the image's
-    shift: float = 0.2  # share of the image's side
-    exposure: float = 1.5  # a factor up to this, or its inverse
-    saturation: float = 1.5  # likewise
+    scale: float = 0.2  #: each side of the window is 1 ± this of the image's
+    shift: float = 0.2  #: share of the image's side
+    exposure: float = 1.5  #: a factor up to this, or its inverse
+    saturation: float = 1.5  #: likewise
     mirror_probability: float = 0.5
 
     def __post_init__(self) -> None:

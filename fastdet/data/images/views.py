@@ -83,7 +83,7 @@ def shown_boxes(boxes: NDArray[np.floating]) -> tuple[NDArray[np.float32], NDArr
     centres = (boxes[:, :2] + boxes[:, 2:]) / 2
     clipped = boxes.clip(0, 1).astype(np.float32)
     kept = ((centres > 0) & (centres < 1) & (clipped[:, 2:] > clipped[:, :2])).all(axis=1)
-    return clipped[kept], kept
+    return clipped[kept], np.asarray(kept)
 
 
 def _is_empty(x: _Span, y: _Span) -> bool:
