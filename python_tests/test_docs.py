@@ -50,7 +50,7 @@ FILES = {
 
 
 def train_briefly(data, out, **settings):
-    training.Settings(**settings)  # The snippet's own settings must be valid, too.
+    training.Settings(minutes=settings.get("minutes"), epochs=settings.get("epochs"))  # what is replaced must be valid
     shutil.rmtree(out, ignore_errors=True)
     brief = {"epochs": 1, "minutes": None, "pretrained": False, "workers": 0, "progress": False}
     return training.train(data, out, **(settings | brief))

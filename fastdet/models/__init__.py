@@ -1,7 +1,7 @@
 """SSD300 and YOLOv1 behind one interface, their losses, and their files."""
 
 from fastdet.models.detector import Detector
-from fastdet.models.losses import IoUAwareLoss, MultiBoxLoss, YoloLoss
+from fastdet.models.losses import MultiBoxLoss, YoloLoss
 from fastdet.models.model_file import load_model, save_model
 from fastdet.models.priors import PriorLayout
 from fastdet.models.ssd import SSD300, SSDOutputs
@@ -10,7 +10,6 @@ from fastdet.models.yolo import YOLOv1
 __all__ = [
     "SSD300",
     "Detector",
-    "IoUAwareLoss",
     "MultiBoxLoss",
     "PriorLayout",
     "SSDOutputs",

@@ -110,8 +110,6 @@ def _model_options(settings: Settings, architecture: str) -> dict[str, Any]:
     for owner, options in given.items():
         if options and owner != architecture:
             raise FastdetError(f"{', '.join(map(option_name, options))}: only for --model {owner}")
-    if settings.loss == "iou" and architecture != "ssd300":
-        raise FastdetError(f"{option_with_value('loss', 'iou')}: only for --model ssd300")
     return given[architecture]
 
 

@@ -12,7 +12,7 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from fastdet import hardware
 from fastdet.errors import FastdetError
-from fastdet.models import SSD300, Detector, IoUAwareLoss
+from fastdet.models import Detector
 from fastdet.training.batches import Batch
 from fastdet.training.distributed import ProcessGroup
 from fastdet.training.settings import Settings
@@ -28,8 +28,6 @@ class Learner:
     def __init__(self, model: Detector, settings: Settings, group: ProcessGroup) -> None:
         self._settings, self._group = settings, group
         self.dtype = hardware.choose_dtype(group.device, settings.precision)
-        if isinstance(model, SSD300) and settings.loss == "iou":
-            model.criterion = IoUAwareLoss(variances=model.criterion.variances)
         model.freeze(settings.freeze or 0)
         self.model = model.to(group.device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
         self._network = DistributedDataParallel(model, gradient_as_bucket_view=True) if group.world_size > 1 else model

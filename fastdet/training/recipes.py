@@ -36,7 +36,6 @@ _PAPER_BASE: dict[str, Any] = {
     "warmup": 0.0,
     "clip_value": 0.0,
     "clip_norm": 0.0,
-    "loss": "paper",
     "localization_weight": 1.0,
     "freeze": 0,
     "iou_threshold": 0.45,
@@ -100,7 +99,6 @@ def _default_recipe(
         "warmup": 0.05,
         "clip_value": 0.0,
         "clip_norm": 0.0,
-        "loss": "iou" if settings.shared_head else "paper",
         "localization_weight": 0.4 if settings.model == "yolov1" else 1.0,  # YOLO's loss has a factor of 5 already
         "augmentation": "gentle" if is_short else "ssd",
         "freeze": 4 if pretrained is not None and is_short else 0,

@@ -121,9 +121,6 @@ class Settings:
     warmup: float | None = _setting("Recipe", "The share of the run in which the rate rises.", low=0, high=0.99)
     clip_value: float | None = _setting("Recipe", "Clip each gradient value to this; 0 is off.", low=0)
     clip_norm: float | None = _setting("Recipe", "Clip the gradients' norm to this; 0 is off.", low=0)
-    loss: Literal["paper", "iou"] | None = _setting(
-        "Recipe", "The paper's, or for ssd300 GIoU with scores that say how well a box fits."
-    )
     localization_weight: float | None = _setting("Recipe", "A factor on the loss's box term.", low=0)
     augmentation: Literal["gentle", "ssd", "yolo", "none", "custom"] | None = _setting(
         "Recipe", "How images are varied. custom stands for a function given in Python."

@@ -51,7 +51,7 @@ def test_the_file_is_standard_self_contained_and_copes_with_empty_images(tmp_pat
         lambda: SSD300(3, "resnet10t", input_size=200, shared_head=True),
         lambda: YOLOv1(3, "tiny", head="fc", hidden=64),
     ],
-    ids=["ssd300-vgg16", "ssd300-timm", "yolov1"],
+    ids=["ssd300-vgg16", "ssd300-timm", "ssd300-shared", "yolov1"],
 )
 def test_onnx_runtime_gives_float32_predictions_on_real_images(real_data, tmp_path, build):
     files = [real_data / "bccd/JPEGImages/BloodImage_00000.jpg", min((real_data / "voc2012_100").rglob("*.jpg"))]

@@ -64,7 +64,7 @@ def test_a_file_loads_into_a_backbone_that_timm_reads_through_hooks(tmp_path):
 def test_weights_that_cannot_be_resized_are_no_network_failure(monkeypatch):
     weights = {"blocks.0.norm1.weight": torch.zeros(1)}
     monkeypatch.setattr(timm.models._builder, "load_state_dict_from_hf", lambda *_, **__: weights)
-    with pytest.raises(FastdetError, match="cannot fit the pretrained weights of test_vit to 300-pixel"):
+    with pytest.raises(FastdetError, match="cannot fit the pretrained weights of test_vit to images of 300 x 300"):
         SSD300(1, "test_vit", pretrained=True)
 
 
