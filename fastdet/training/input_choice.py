@@ -18,9 +18,10 @@ from fastdet.training.settings import Settings
 
 _SMALL_SHARE, _LARGE_SHARE = 0.15, 0.97  # the quantiles that stand for the set's small and large objects
 _SMALL_OBJECT_SIDE = 24  # what a small object should measure in the input: three cells of the finest map
+_AMPLE_OBJECT_SIDE = 32  # and what it gets in a whole image, time allowing
 _LEAST_SIDE = 192  # of the input, however little time there is
 _AMPLE_SIDE = 320  # even large objects are placed better up to here, where there is time to spare
-_SPARE_TIME = 3  # times what the least number of samples would need
+_SPARE_TIME = 2  # times what the least number of samples would need
 _MOST_WHOLE_SIDE = 560  # past this, crops around the objects teach more for their cost than whole images
 _TILE_SIDES = (256, 512)  # of the input
 _OVERLAPS = (0.2, 0.35)
@@ -34,6 +35,7 @@ class _Objects(NamedTuple):
     small_side: float
     large_length: float  # along the longer side
     wanted_side: float  # of an input that shows whole images and their small objects well
+    ample_side: float  # and of one that shows them amply
 
 
 def is_size_open(settings: Settings) -> bool:
@@ -63,7 +65,7 @@ def choose_framing(settings: Settings, train: Split, given: Framing | float) -> 
         side = np.clip(min(scale * tile_side, math.sqrt(given)), *_TILE_SIDES)
         framing = Framing(_input_size(settings, side, tile[0] / tile[1] if tile else 1.0))
     else:
-        side = max(objects.wanted_side if objects else 0, min(math.sqrt(given / _SPARE_TIME), _AMPLE_SIDE))
+        side = max(objects.ample_side if objects else 0, min(math.sqrt(given / _SPARE_TIME), _AMPLE_SIDE))
         aspect = float(np.exp(log_aspects.mean()).clip(1 / _MOST_ASPECT, _MOST_ASPECT))
         framing = Framing(_input_size(settings, min(side, math.sqrt(given), _MOST_WHOLE_SIDE), aspect))
 
@@ -89,11 +91,12 @@ def _measure_objects(train: Split) -> _Objects | None:
     extents, labels = (train.boxes[:, 2:] - train.boxes[:, :2])[used], train.labels[used]
     sides, image_sides = np.sqrt(extents.prod(axis=1)), np.sqrt(train.widths * train.heights)[train.image_indices[used]]
     weights = np.bincount(labels)[labels] ** -0.75  # AP weighs the classes alike, but a few boxes may be slips
-    wanted = image_sides * np.minimum(_SMALL_OBJECT_SIDE / sides, 1)
+    wanted, ample = (image_sides * np.minimum(goal / sides, 1) for goal in (_SMALL_OBJECT_SIDE, _AMPLE_OBJECT_SIDE))
     return _Objects(
         _quantile(sides, _SMALL_SHARE, weights),
         _quantile(extents.max(axis=1), _LARGE_SHARE, np.ones(len(sides))),
         _quantile(wanted, 1 - _SMALL_SHARE, weights),
+        _quantile(ample, 1 - _SMALL_SHARE, weights),
     )
 
 

@@ -11,8 +11,8 @@ from fastdet.models import Detector
 from fastdet.training.distributed import ProcessGroup
 from fastdet.training.settings import Settings
 
-_LEAST_SAMPLES = 7_000  # with fewer, more steps are worth more than more pixels
-_TRIAL_SIDE, _TRIAL_BATCH, _TRIAL_STEPS, _TRIAL_SECONDS = 192, 4, 4, 1.0
+_LEAST_SAMPLES = 5_000  # with fewer, more steps are worth more than more pixels
+_TRIAL_SIDE, _TRIAL_BATCH, _TRIAL_STEPS, _TRIAL_SECONDS = 224, 8, 5, 1.5
 _GPU_PIXELS_PER_SECOND = 1_000 * 300**2
 
 
