@@ -117,3 +117,30 @@ def test_bias_correction_removes_the_mean_error_of_rounded_weights(tmp_path, gro
     assert np.abs(channel_means(quantized) - channel_means(model)).max() > 0.25
     BiasCorrection(model, pictures).apply(quantized)
     np.testing.assert_allclose(channel_means(quantized), channel_means(model), atol=0.02)
+
+
+def test_each_use_of_a_shared_head_gets_a_bias_correction_of_its_own(tmp_path):
+    """The weights round as above, but the levels' inputs differ in mean and in scale."""
+    weight = np.full((6, 6, 3, 3), 0.4 / 64, np.float32)
+    weight[:, 0, 0, 0] = 1
+    model = onnx.parser.parse_model("""
+        <ir_version: 9, opset_import: ["" : 18]>
+        levels (float[1, 6, 20, 20] images) => (float[1, 6, 18, 18] fine, float[1, 6, 18, 18] coarse)
+        <float half = {0.5}> {
+            [first] fine = Conv (images, weight, bias)
+            halved = Mul (images, half)
+            [second] coarse = Conv (halved, weight, bias)
+        }""")
+    for name, values in {"weight": weight, "bias": np.ones(6, np.float32)}.items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(values, name))
+    onnx.save(model, tmp_path / "float32.onnx")
+    pictures = list((np.random.default_rng(0).random((4, 6, 20, 20)) + np.arange(6)[:, None, None]).astype(np.float32))
+
+    def level_means(model):
+        levels = session_for(model, ["fine", "coarse"]).run(None, {"images": pictures[0][None]})
+        return np.mean(levels, axis=(1, 3, 4))
+
+    quantized = int8._quantize_nodes(tmp_path / "float32.onnx", ["first", "second"], pictures)
+    assert np.abs(level_means(quantized) - level_means(model)).min() > 0.25
+    BiasCorrection(model, pictures).apply(quantized)
+    np.testing.assert_allclose(level_means(quantized), level_means(model), atol=0.02)
