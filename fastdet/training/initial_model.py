@@ -58,7 +58,7 @@ def initial_model(settings: Settings, train: Split, group: ProcessGroup) -> Init
         options = {"classes": train.classes, "input_size": framing.size, "pretrained": settings.weights or pretrained}
         model = build(len(train.classes), **options)
         model.framing = framing
-    filled = replace(settings, **_shape(model), **_framing_settings(model.framing))
+    filled = replace(settings, **_shape(model), **_framing_settings(model.framing, settings))
     return InitialModel(model, filled, pretrained or settings.weights is not None, earlier is not None)
 
 
@@ -77,11 +77,12 @@ def _builder(settings: Settings) -> Callable[..., Detector]:
     return partial(constructor, backbone=settings.backbone, **options)
 
 
-def _framing_settings(framing: Framing) -> dict[str, Any]:
+def _framing_settings(framing: Framing, asked: Settings) -> dict[str, Any]:
     if framing.tile is None:
         return {"keep_aspect": framing.keep_aspect, "tile": 0}
     is_input_shaped = framing.with_tiles(max(framing.tile)) == framing
-    tile = max(framing.tile) if is_input_shaped else framing.tile
+    # In the user's own spelling, so that the same command resumes the run.
+    tile = asked.tile or (max(framing.tile) if is_input_shaped else framing.tile)
     return {"keep_aspect": framing.keep_aspect, "tile": tile, "tile_overlap": framing.overlap}
 
 

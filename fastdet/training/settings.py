@@ -29,13 +29,16 @@ def size_setting(size: Size) -> int | str:
 
 def _tidy_tile(value: SizeLike) -> int | str:
     tile = Framing((1, 1)).with_tiles(value).tile
-    return int(str(value)) if tile is None or str(value).strip().isdecimal() else f"{tile[0]}x{tile[1]}"
+    if tile is None:
+        return 0
+    return tile[0] if str(value).strip().isdecimal() else f"{tile[0]}x{tile[1]}"
 
 
 def _tidy_classes(value: Any) -> str | list[str]:
     if isinstance(value, str | os.PathLike):
         text = str(value)
-        if os.path.exists(text) or text.lower().endswith((".yaml", ".yml")):
+        is_file = os.path.exists(text) and not os.path.isdir(text)  # a data folder is often named after its class
+        if is_file or text.lower().endswith((".yaml", ".yml")):
             return text
         value = text.split(",")
     if (

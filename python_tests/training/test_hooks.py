@@ -89,3 +89,8 @@ def test_a_tiled_run_validates_as_it_is_scored_and_resumes(train, run, squares):
     result = train(epochs=2, resume=True, tile="48")
     assert load_model(run).framing.tile == (48, 48)
     assert fastdet.evaluate(run, squares, precision="float32").ap50 == pytest.approx(result.ap50, abs=1e-6)
+
+
+def test_the_same_options_resume_a_run_whose_tile_has_two_sides(train):
+    train(epochs=1, tile="48x48")
+    assert len(train(epochs=2, tile="48x48", resume=True).history) == 2

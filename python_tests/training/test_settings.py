@@ -87,3 +87,15 @@ def test_the_default_recipe_follows_the_run():
     assert (long.augmentation, long.freeze, long.batch_size) == ("ssd", 0, 64)
     assert resolved(images=200, pretrained=None).freeze == 0
     assert resolved(images=3).batch_size == 3
+
+
+def test_a_class_may_share_its_name_with_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "pothole").mkdir()
+    (tmp_path / "names").write_text("classes: [pothole]")
+    assert Settings(classes="pothole").classes == ["pothole"]
+    assert Settings(classes="names").classes == "names"
+
+
+def test_false_turns_tiles_off():
+    assert Settings(tile=False).tile == 0
