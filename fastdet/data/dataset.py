@@ -28,6 +28,7 @@ Transform = Callable[[Pixels, Boxes, Labels, np.random.Generator], tuple[Pixels,
 
 _RECIPES = {"ssd": SSDAugmentation(), "yolo": YoloAugmentation()}
 _MIXED_BYTES, _MOST_MIXED_IMAGES = 256 << 20, 32  # of the decoded images whose tiles are shuffled together
+_CROPS_PER_PASS, _TILES_PER_CROP = 64, 8  # of one image; a huge one gives more, to be worth its decoding
 _LEAST_VISIBLE_SIDE = 3  # pixels of the input
 
 _tiles = lru_cache(maxsize=_MOST_MIXED_IMAGES)(Framing.tiles)
@@ -85,13 +86,18 @@ class DetectionDataset(Dataset[Sample]):
     def shuffled(self, rng: np.random.Generator, together: int = 1) -> NDArray[np.int64]:
         """The indices in a random order in which no image is decoded twice, as tiles mix among a few images only.
 
-        Runs of `together` samples of one image stay whole, so that fewer workers have to decode it.
+        Runs of `together` samples of one image stay whole, so that fewer workers have to decode it. An image with many
+        tiles gives only some (`samples_per_pass`), or a short run would learn from a few images.
         """
         order = rng.permutation(len(self.split))
         if self.framing.tile is None:
             return order
-        groups = np.repeat(order // self._mixed_images, np.diff(self.offsets))
-        return np.lexsort([rng.random(len(self))[np.arange(len(self)) // together], groups])
+        counts = np.diff(self.offsets)
+        images = np.repeat(np.arange(len(counts)), counts)
+        runs = rng.random(len(self))[np.arange(len(self)) // together]
+        ranks = np.lexsort([rng.random(len(self)), images]) - self.offsets[images]  # a permutation within each image
+        indices = np.lexsort([runs, order[images] // self._mixed_images])
+        return np.asarray(indices[(ranks < samples_per_pass(counts)[images])[indices]])
 
     def __getitem__(self, index: int | tuple[int, int]) -> Sample:
         if get_worker_info() is not None:
@@ -142,6 +148,11 @@ def tile_counts(split: Split, framing: Framing) -> NDArray[np.int64]:
         return np.ones(len(split), np.int64)
     sizes = zip(split.widths.tolist(), split.heights.tolist(), strict=True)
     return np.array([len(_tiles(framing, *size)) if all(size) else 1 for size in sizes], np.int64)
+
+
+def samples_per_pass(tiles: NDArray[np.int64]) -> NDArray[np.int64]:
+    """What `DetectionDataset.shuffled` takes of images with this many tiles."""
+    return np.asarray(np.minimum(tiles, np.maximum(tiles // _TILES_PER_CROP, _CROPS_PER_PASS)))
 
 
 def _checked(result: Any) -> tuple[Pixels, Boxes, Labels]:

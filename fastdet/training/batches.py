@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from fastdet.data import DetectionDataset, collate
+from fastdet.data.dataset import samples_per_pass
 from fastdet.errors import FastdetError
 from fastdet.training.distributed import ProcessGroup
 from fastdet.training.interrupts import TERMINATION_SIGNALS
@@ -38,7 +39,7 @@ def training_keys(
     Shuffled passes follow one another and batches run across their seams. So every batch is full, the workers never
     drain at an epoch's end, and a step's images depend on its number alone, which makes resuming exact.
     """
-    first_pass, skipped = divmod(first_step * batch_size, len(dataset))
+    first_pass, skipped = divmod(first_step * batch_size, int(samples_per_pass(np.diff(dataset.offsets)).sum()))
     together = max(batch_size // _IMAGES_PER_BATCH_OF_TILES, 1)
     keys = (
         (number, index)

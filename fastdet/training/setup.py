@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from fastdet import hardware
-from fastdet.data.dataset import tile_counts
+from fastdet.data.dataset import samples_per_pass, tile_counts
 from fastdet.data.images.decoding import measure_pixel_range
 from fastdet.errors import FastdetError, option_name
 from fastdet.models import SSD300, Detector
@@ -59,7 +59,7 @@ def run_training(
             model, settings = _new_model(settings, data, group)
             check_capacity(model, data.train, reporter)
             learner = Learner(model, settings, group)
-            samples = int(tile_counts(data.train, model.framing).sum())
+            samples = int(samples_per_pass(tile_counts(data.train, model.framing)).sum())
             position = Position(steps_per_epoch=math.ceil(samples / (settings.batch_size or 1)))
         else:
             learner, position = _resume(state, run, settings, data, group, reporter)
@@ -95,7 +95,7 @@ def _new_model(settings: Settings, data: RunData, group: ProcessGroup) -> tuple[
     model, settings, is_pretrained, is_detector = initial_model(settings, train, group)
     gpus = 0 if group.device.type == "cpu" else group.world_size
     pretrained = model.backbone if is_pretrained else None
-    samples = int(tile_counts(train, model.framing).sum())
+    samples = int(samples_per_pass(tile_counts(train, model.framing)).sum())
     settings = apply_recipe(settings, images=samples, gpus=gpus, processes=group.world_size, pretrained=pretrained)
     if settings.fit_priors and isinstance(model, SSD300) and not is_detector:
         fit_priors(model, train)

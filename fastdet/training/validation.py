@@ -1,5 +1,6 @@
 """Scoring a model on the validation images, which the group's processes share out."""
 
+from copy import deepcopy
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -62,13 +63,14 @@ class Validator:
             count = model.loss_count(boxes, labels)
             loss = model.loss(outputs, boxes, labels, localization_weight=localization_weight)
             weighted_losses.append(torch.stack([loss * count.clamp(min=1), count.float()]))
-            found.append(model.detect(outputs, iou_threshold=model.iou_threshold, max_detections=model.max_detections))
+            padded = model.detect(outputs, iou_threshold=model.iou_threshold, max_detections=model.max_detections)
+            found += deepcopy(unpadded(padded))  # views would keep every tile's padding
         model.train(was_training)
         if any(group.max(stop.signal)):
             return None
         self.bad_images.add(self._batches.failures)
         total_loss, count = group.sum(sum((pair.cpu() for pair in weighted_losses), totals))
-        by_image = self._gather([row for batch in found for row in unpadded(batch)])
+        by_image = self._gather(found)
         # As objects: dicts could be in any unit, and an untrained model's boxes can look like fractions.
         predictions: list[Any] = [SimpleNamespace(**own) for own in by_image.values()]
         scores = score_detections(predictions, self.split.subset(list(by_image)))

@@ -58,6 +58,16 @@ def test_a_pass_decodes_each_image_once_with_room_for_only_two(photos, monkeypat
     assert len(reads) == 5
 
 
+def test_a_pass_takes_other_tiles_of_a_large_image_each_time_and_only_some():
+    split = split_of([(*size, [SMALL]) for size in [(600, 128), (1024, 1024), (4096, 4096)]])
+    samples = DetectionDataset(split, Framing((64, 64), tile=(128, 128), overlap=0))
+    assert np.diff(samples.offsets).tolist() == [5 + 2 + 1, 64 + 9 + 1, 1024 + 121 + 16 + 1]
+    first, second = (samples.shuffled(np.random.default_rng(seed)).tolist() for seed in range(2))
+    assert np.bincount(list(map(samples.image_of, set(first)))).tolist() == [8, 64, 1162 // 8]
+    assert len(first) == len(second) == 217
+    assert set(first) != set(second)
+
+
 def test_a_function_cannot_spoil_the_cached_image(photos):
     def erase(image, boxes, labels, rng):
         assert image.any()
